@@ -1,0 +1,1 @@
+"""Calls, their transports and the `kame` command."""

@@ -1,0 +1,28 @@
+"""The `kame` command. Commands import what is heavy inside their bodies, so that help is instant."""
+
+import sys
+
+import typer
+
+from kame_agent.cli import engine
+from kame_engine.errors import KameError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (engine.engine,):
+    app.command()(command)
+
+
+@app.callback()
+def _root() -> None:
+    """Put a full-duplex speech model on a real call."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="kame")
+    except KameError as error:
+        sys.exit(f"error: {error}")

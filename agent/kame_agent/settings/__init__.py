@@ -1,0 +1,44 @@
+"""The one settings object: flags over variables over `.env` over defaults."""
+
+from typing import Any, Self
+
+from dotenv import load_dotenv
+from pydantic import ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from kame_agent.settings.model import ModelSettings, SamplingSettings
+from kame_agent.settings.server import ServerSettings
+from kame_engine.errors import KameError
+
+
+class Settings(
+    ModelSettings,
+    SamplingSettings,
+    ServerSettings,
+    BaseSettings,
+):
+    model_config = SettingsConfigDict(env_prefix="KAME_", env_ignore_empty=True, populate_by_name=True)
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        # Into the environment, so that libraries and children see HF_TOKEN and the providers' keys too.
+        load_dotenv(".env", encoding="utf-8-sig")
+        try:
+            return cls(**flags)
+        except ValidationError as error:
+            raise KameError(" ".join(_explain(problem) for problem in error.errors())) from None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.half and self.dtype not in (None, "float16"):
+            raise KameError(f"--half means float16, but --dtype is {self.dtype}. Give one of them.")
+        if self.model and self.hf_repo and self.model != self.hf_repo:
+            raise KameError("--model and --hf-repo (or their variables) name different models. Give one of them.")
+        return self
+
+
+def _explain(problem: Any) -> str:
+    if not problem["loc"]:
+        return f"{problem['msg']}."
+    name = str(problem["loc"][0])
+    return f"--{name.replace('_', '-')} (KAME_{name.upper()}) can't be {problem['input']!r}: {problem['msg']}."

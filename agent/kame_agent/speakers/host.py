@@ -1,0 +1,74 @@
+"""Serves a speaker over the engine protocol, in this process or in a child."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kame_agent.children import Announce, Child, run_as_child, start_child
+from kame_agent.settings import Settings
+from kame_agent.speakers.choice import build_speaker
+from kame_engine.client import EngineClient
+from kame_engine.errors import CallError
+from kame_engine.protocol import Status
+from kame_engine.serving.server import EngineServer
+
+# By name, because a child runs this module as __main__.
+log = logging.getLogger("kame_agent.speakers.host")
+
+POLL_SECONDS = 0.05
+
+
+async def serve_speaker(
+    settings: Settings, host: str, port: int, live: bool = True, announce: Announce | None = None
+) -> None:
+    server = EngineServer(settings.engine_token)
+    async with server.listen(host, port) as url:
+        if announce:
+            announce(url)
+        else:
+            log.info("The engine listens at %s. Reach it with: kame agent --engine %s", url, url)
+        await server.run(partial(build_speaker, settings, live))
+
+
+@dataclass(frozen=True)
+class SpeakerChild:
+    child: Child
+    client: EngineClient
+
+    async def ready(self) -> Status:
+        """Wait until the speaker has loaded, or raise the reason why it could not."""
+        failure = asyncio.ensure_future(self.child.failure())
+        try:
+            while True:
+                try:
+                    if (status := await self.client.status()).state == "ready":
+                        return status
+                except CallError:
+                    pass  # Busy or gone; if gone, `failure` knows why.
+                if (await asyncio.wait([failure], timeout=POLL_SECONDS))[0]:
+                    failure.result()
+        finally:
+            failure.cancel()
+            await asyncio.gather(failure, return_exceptions=True)
+
+
+@asynccontextmanager
+async def start_speaker(settings: Settings, live: bool = True) -> AsyncIterator[SpeakerChild]:
+    """Start the settings' speaker in a child, and yield as soon as it answers status requests."""
+    private = settings.model_copy(update={"engine_token": secrets.token_urlsafe()})
+    request = {"settings": private.model_dump(mode="json"), "live": live}
+    async with start_child("engine", "kame_agent.speakers.host", request) as child:
+        yield SpeakerChild(child, EngineClient(child.url, private.engine_token))
+
+
+async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
+    await serve_speaker(Settings(**request["settings"]), "127.0.0.1", 0, request["live"], announce)
+
+
+if __name__ == "__main__":
+    run_as_child(_serve_parent)

@@ -1,0 +1,33 @@
+"""An engine's Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kame_engine.serving.scheduler import Scheduler
+
+STEP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.045, 0.06, 0.08, 0.12, 0.25, 1.0)
+
+
+class EngineMetrics(Collector):
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.calls = Counter("kame_engine_calls", "Calls opened", registry=self.registry)
+        self.refused = Counter("kame_engine_refused_calls", "Calls turned away as full", registry=self.registry)
+        self.frames = Counter("kame_engine_frames", "Frames stepped", registry=self.registry)
+        self.step_seconds = Histogram(
+            "kame_engine_step_seconds", "Time of one batched step", buckets=STEP_BUCKETS, registry=self.registry
+        )
+
+    def watch(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("kame_engine_slots", "Calls that fit", self._scheduler.total)
+        yield GaugeMetricFamily("kame_engine_free_slots", "Slots without a call", self._scheduler.free)
+        yield CounterMetricFamily(
+            "kame_engine_late_frames", "Live frames that waited over 80 ms", self._scheduler.late_frames
+        )

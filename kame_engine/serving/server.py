@@ -1,0 +1,162 @@
+"""The engine protocol's server. It answers status requests while its speaker still loads."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
+
+from aiohttp import WSMsgType, web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kame_engine import protocol
+from kame_engine.errors import CallError, KameError
+from kame_engine.protocol import End, Error, Frame, Hint, Message, Open, Progress, Ready, Status, require
+from kame_engine.serving.engine import Engine, EngineCall
+from kame_engine.serving.metrics import EngineMetrics
+from kame_engine.serving.network import authority, is_loopback, listening, same_secret
+from kame_engine.speaker import Speaker
+
+log = logging.getLogger(__name__)
+
+OPEN_SECONDS = 10
+HEARTBEAT_SECONDS = 20
+
+SpeakerLoader = Callable[[Callable[[Progress], None]], Speaker]
+"""Builds a speaker, slowly if it must, and reports its progress to the function that it is given."""
+
+
+class EngineServer:
+    """`async with server.listen(host, port) as url: await server.run(load)`."""
+
+    def __init__(self, token: str | None = None) -> None:
+        self._token = token
+        self._metrics = EngineMetrics()
+        self._engine: Engine | None = None
+        self._progress = Progress("Starting")
+
+    @asynccontextmanager
+    async def listen(self, host: str, port: int) -> AsyncIterator[str]:
+        if not self._token and not is_loopback(host):
+            raise KameError(
+                f"An engine on {host} is open to the network. Set KAME_ENGINE_TOKEN, or use --host 127.0.0.1."
+            )
+        app = web.Application()
+        app.router.add_get(protocol.CALL_PATH, self._call)
+        app.router.add_get(protocol.STATUS_PATH, self._status)
+        app.router.add_get("/healthz", self._health)
+        app.router.add_get("/readyz", self._readiness)
+        app.router.add_get("/metrics", self._scrape)
+        async with listening(app, host, port) as bound:
+            yield f"ws://{authority(host, bound)}"
+
+    async def run(self, load: SpeakerLoader) -> None:
+        """Load the speaker and serve it until cancelled."""
+        async with Engine(await self._load(load), self._metrics) as engine:
+            self._engine = engine
+            log.info("The engine is ready: %s, %d at once", engine.capabilities.model, engine.status().total)
+            raise KameError(f"The engine stopped because a step failed: {await asyncio.shield(engine.failure)}")
+
+    async def _load(self, load: SpeakerLoader) -> Speaker:
+        loaded: Future[Speaker] = Future()
+        loaded.set_running_or_notify_cancel()
+
+        def report(progress: Progress) -> None:
+            self._progress = progress
+
+        def work() -> None:
+            try:
+                loaded.set_result(load(report))
+            except BaseException as error:
+                loaded.set_exception(error)
+
+        # A daemon, unlike an executor's thread, lets Ctrl-C end a long download.
+        threading.Thread(target=work, name="kame-load", daemon=True).start()
+        return await asyncio.wrap_future(loaded)
+
+    def _authorise(self, request: web.Request) -> None:
+        if self._token:
+            if not same_secret(request.headers.get("Authorization", ""), f"Bearer {self._token}"):
+                raise web.HTTPUnauthorized(text="Send the engine's token as a bearer token.")
+        elif "Origin" in request.headers:
+            raise web.HTTPForbidden(text="Web pages may not use an engine directly.")
+
+    async def _status(self, request: web.Request) -> web.Response:
+        self._authorise(request)
+        status = self._engine.status() if self._engine else Status("loading", progress=self._progress)
+        return web.json_response(asdict(status))
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def _readiness(self, request: web.Request) -> web.Response:
+        return web.Response(text="ready") if self._engine else web.Response(status=503, text="loading")
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _call(self, request: web.Request) -> web.WebSocketResponse:
+        self._authorise(request)
+        socket = web.WebSocketResponse(
+            heartbeat=HEARTBEAT_SECONDS, max_msg_size=protocol.MAX_MESSAGE_BYTES, compress=False, timeout=1
+        )
+        await socket.prepare(request)
+        with suppress(ConnectionError):
+            try:
+                await self._converse(socket)
+            except CallError as error:
+                if error.code == "full":
+                    self._metrics.refused.inc()
+                await _send(socket, Error(error.code, str(error)))
+        await socket.close()
+        return socket
+
+    async def _converse(self, socket: web.WebSocketResponse) -> None:
+        try:
+            opening = await asyncio.wait_for(_receive(socket), OPEN_SECONDS)
+        except TimeoutError:
+            opening = None
+        if not isinstance(opening, Open):
+            raise CallError("bad_request", f"A call starts with an open message, within {OPEN_SECONDS} s.")
+        if self._engine is None:
+            raise CallError("loading", "The model is still loading. Try again in a moment.")
+        with self._engine.open(opening.sampling, opening.live) as call:
+            await _send(socket, Ready(self._engine.capabilities))
+            tasks = [asyncio.create_task(_listen(socket, call)), asyncio.create_task(_answer(socket, call))]
+            try:
+                await next(asyncio.as_completed(tasks))
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _listen(socket: web.WebSocketResponse, call: EngineCall) -> None:
+    expected = 0
+    while message := await _receive(socket):
+        if isinstance(message, Frame) and message.audio is not None:
+            require(message.number == expected, f"Frame {message.number} came where {expected} was due.")
+            call.send(message.audio)
+            expected += 1
+        elif isinstance(message, Hint):
+            call.hint(message)
+        else:
+            require(isinstance(message, End), "After open, a client sends frames with audio, hints and end.")
+            call.end()
+
+
+async def _answer(socket: web.WebSocketResponse, call: EngineCall) -> None:
+    async for reply in call.replies():
+        await _send(socket, reply)
+
+
+async def _receive(socket: web.WebSocketResponse) -> Message | None:
+    message = await socket.receive()
+    return protocol.decode(message.data) if message.type in (WSMsgType.TEXT, WSMsgType.BINARY) else None
+
+
+async def _send(socket: web.WebSocketResponse, message: Message) -> None:
+    data = protocol.encode(message)
+    await (socket.send_str(data) if isinstance(data, str) else socket.send_bytes(data))
