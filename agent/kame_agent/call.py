@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from kame_agent.events import Event, StateChange
 from kame_agent.levels import is_quiet
+from kame_agent.oracle.config import OracleConfig
 from kame_agent.transcript import AgentSegments
 from kame_agent.transports import Transport
 from kame_engine import protocol
@@ -25,6 +26,11 @@ SPEAKING_HOLD_FRAMES = 8
 class CallOptions:
     sampling: Sampling = field(default_factory=Sampling)
     live: bool = True
+    instructions: str | None = None
+    greeting: str | None = None
+    oracle: OracleConfig | None = None
+    show_drafts: bool = False
+    """Whether drafts and tool calls are among the events."""
 
 
 class Call:
@@ -50,6 +56,9 @@ class Call:
     async def hint(self, text: str) -> None:
         """Feed `text` to the oracle stream from the next frame that is sent, in place of any earlier hint."""
         await self._speaker.hint(Hint(uuid.uuid4().hex, text, frame=self._speaker.sent))
+
+    def typed(self, text: str) -> None:
+        """Take `text` as a whole turn of the caller's."""
 
     async def run(self, transport: Transport) -> None:
         """Converse until the transport's frames end and all of them are answered."""

@@ -36,4 +36,47 @@ class StateChange:
         return {"type": "state", **asdict(self)}
 
 
-Event = TranscriptUpdate | StateChange
+@dataclass(frozen=True)
+class Draft:
+    """The LLM's answer so far to what it has `heard`. The same `id` grows, and a new one replaces it."""
+
+    id: str
+    heard: str
+    text: str
+    done: bool
+    time: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": "draft", **asdict(self)}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call of a tool, again at each change of `status`. `arguments` is JSON, as the LLM wrote it."""
+
+    id: str
+    name: str
+    arguments: str
+    status: Literal["confirming", "running", "done", "failed"]
+    result: str | None
+    time: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": "tool_call", **asdict(self)}
+
+
+@dataclass(frozen=True)
+class ProviderFault:
+    """A request failed and the call goes on. `message` is fit for callers; the log has the provider's own words."""
+
+    provider: Literal["stt", "llm"]
+    message: str
+    retry_in: float | None
+    time: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": "fault", **asdict(self)}
+
+
+OracleEvent = Draft | ToolCall | ProviderFault
+Event = TranscriptUpdate | StateChange | OracleEvent

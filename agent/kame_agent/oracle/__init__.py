@@ -1,0 +1,1 @@
+"""The recogniser and the LLM that draft hints while the caller speaks."""
