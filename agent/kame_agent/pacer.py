@@ -1,0 +1,174 @@
+"""Keeps a live call in real time, in both directions, for every transport that carries audio at its own pace.
+
+Audio that arrives on time passes at once: there is no tick to wait for. A gap is filled with silence.
+A backlog loses its quiet audio first, and speech only when no pause has come for `PATIENCE_SECONDS`.
+"""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Hashable
+from contextlib import suppress
+
+import numpy as np
+
+from kame_agent.levels import QUIET_LEVEL, level
+from kame_engine.frames import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE, Samples, silence
+
+CHUNK_SAMPLES = 480
+"""20 ms: one Opus packet, and the unit in which audio is shed."""
+CHUNK_SECONDS = CHUNK_SAMPLES / SAMPLE_RATE
+PATIENCE_SECONDS = 2.0
+MAX_BACKLOG_SAMPLES = 4 * SAMPLE_RATE
+
+INTAKE_JITTER_SECONDS = 0.06
+"""How late a caller's frame may be before it counts as a gap, and how early before it counts as backlog."""
+PLAYOUT_JITTER_SECONDS = 0.04
+CUSHION_FRAMES = 50
+"""Playout gives up a cushion that this many frames in a row did not need."""
+CATCH_UP_SECONDS = 0.1
+
+
+class Intake:
+    """The callers' side: `push` audio of any length as it arrives, and give `frames` to the Call."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Hashable, _Backlog] = {}
+        self._arrived = asyncio.Event()
+        self._last_frame_at: float | None = None
+        self._closed = False
+
+    def push(self, audio: Samples, source: Hashable = None) -> None:
+        """Sources are mixed. One that stops sending is forgotten, and may start again at any time."""
+        if source not in self._sources:
+            self._sources[source] = _Backlog(INTAKE_JITTER_SECONDS)
+            self._sources[source].add(self._lead_in(len(audio)))
+        self._sources[source].add(audio)
+        if self._has_frame():
+            self._arrived.set()
+
+    def close(self) -> None:
+        """End `frames`."""
+        self._closed = True
+        self._arrived.set()
+
+    async def frames(self) -> AsyncIterator[Samples]:
+        self._last_frame_at = _now()
+        while True:
+            self._last_frame_at = await self._wait_for_frame(self._last_frame_at + FRAME_SECONDS)
+            if self._closed:
+                return
+            yield self._mix()
+
+    def _lead_in(self, coming: int) -> Samples:
+        """The part of the current frame that a new source has missed, so that its start doesn't move the clock."""
+        missed = 0 if self._last_frame_at is None else round((_now() - self._last_frame_at) * SAMPLE_RATE)
+        return silence(max(min(missed, FRAME_SAMPLES) - coming, 0))
+
+    def _has_frame(self) -> bool:
+        return bool(self._sources) and all(len(backlog) >= FRAME_SAMPLES for backlog in self._sources.values())
+
+    async def _wait_for_frame(self, due: float) -> float:
+        """Return the time from which the frame after this one is counted."""
+        while not (self._closed or self._has_frame()):
+            deadline = due + (INTAKE_JITTER_SECONDS if self._sources else 0)
+            if _now() > deadline + CATCH_UP_SECONDS:
+                due = _now()  # This process stalled, so the audio may be here and not yet read.
+            elif _now() >= deadline:
+                return deadline
+            else:
+                await _wait(self._arrived, deadline)
+        return _now()
+
+    def _mix(self) -> Samples:
+        mixed = silence()
+        for source, backlog in list(self._sources.items()):
+            if len(backlog) < FRAME_SAMPLES:
+                del self._sources[source]
+            backlog.catch_up(len(backlog) - FRAME_SAMPLES)
+            mixed += backlog.take(FRAME_SAMPLES)
+        return mixed.clip(-1, 1, out=mixed)
+
+
+class Playout:
+    """The agent's side: `push` each frame as the Call plays it, and send each of `chunks` as it comes."""
+
+    def __init__(self) -> None:
+        self._backlog = _Backlog(PLAYOUT_JITTER_SECONDS)
+        self._cushions: deque[int] = deque(maxlen=CUSHION_FRAMES)
+        self._arrived = asyncio.Event()
+
+    def push(self, frame: Samples) -> None:
+        cushion = len(self._backlog)
+        self._backlog.add(frame)
+        self._backlog.catch_up(cushion)
+        self._cushions.append(len(self._backlog) - len(frame))
+        if len(self._cushions) == CUSHION_FRAMES and self._backlog.shed(min(self._cushions), below=QUIET_LEVEL):
+            self._cushions.clear()
+        self._arrived.set()
+
+    async def chunks(self) -> AsyncIterator[Samples]:
+        """`CHUNK_SAMPLES` at a time, in real time and without end; silence when there is nothing to play."""
+        due = _now()
+        while True:
+            await asyncio.sleep(due - _now())
+            # Giving up on a chunk only at its end lets late audio start the moment it comes.
+            while len(self._backlog) < CHUNK_SAMPLES and _now() < due + CHUNK_SECONDS:
+                await _wait(self._arrived, due + CHUNK_SECONDS)
+            due = (due if _now() < due + CATCH_UP_SECONDS else _now()) + CHUNK_SECONDS
+            yield self._backlog.take(CHUNK_SAMPLES)
+
+
+class _Backlog:
+    """Audio that waits its turn."""
+
+    def __init__(self, jitter_seconds: float) -> None:
+        self._audio = silence(0)
+        self._tolerance = round(jitter_seconds * SAMPLE_RATE)
+        self._behind_since: float | None = None
+
+    def __len__(self) -> int:
+        return len(self._audio)
+
+    def add(self, audio: Samples) -> None:
+        self._audio = np.concatenate([self._audio, audio])
+        if len(self) > MAX_BACKLOG_SAMPLES:
+            self.shed(len(self) - MAX_BACKLOG_SAMPLES // 2)
+
+    def take(self, samples: int) -> Samples:
+        """The oldest audio, padded with silence if there is too little."""
+        taken, self._audio = self._audio[:samples], self._audio[samples:]
+        return taken if len(taken) == samples else np.concatenate([taken, silence(samples - len(taken))])
+
+    def catch_up(self, delay: int) -> None:
+        """Shed what is beyond jitter, given that the backlog delays new audio by `delay` samples."""
+        delay -= self.shed(delay - self._tolerance + CHUNK_SAMPLES - 1, below=QUIET_LEVEL)
+        if delay <= self._tolerance:
+            self._behind_since = None
+        elif self._behind_since is None:
+            self._behind_since = _now()
+        elif _now() - self._behind_since >= PATIENCE_SECONDS:
+            self.shed(delay - CHUNK_SAMPLES)
+            self._behind_since = None
+
+    def shed(self, most: int, below: float = math.inf) -> int:
+        """Drop up to `most` samples, quietest chunks first and none as loud as `below`. Return how many."""
+        if most < CHUNK_SAMPLES:
+            return 0
+        chunks = np.split(self._audio, range(CHUNK_SAMPLES, len(self), CHUNK_SAMPLES))
+        levels = {index: level(chunk) for index, chunk in enumerate(chunks) if len(chunk) == CHUNK_SAMPLES}
+        quietest = sorted(levels, key=levels.__getitem__)[: most // CHUNK_SAMPLES]
+        dropped = {index for index in quietest if levels[index] < below}
+        self._audio = np.concatenate([silence(0), *(chunk for i, chunk in enumerate(chunks) if i not in dropped)])
+        return len(dropped) * CHUNK_SAMPLES
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+async def _wait(event: asyncio.Event, deadline: float) -> None:
+    event.clear()
+    with suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline):
+            await event.wait()

@@ -1,0 +1,31 @@
+"""Settings of the LiveKit agent."""
+
+from typing import Annotated
+
+from pydantic import AliasChoices, Field
+
+from kame_agent.settings.base import Flag, Group
+
+
+def _livekit_variable(name: str) -> AliasChoices:
+    """LiveKit's own name for a variable, which its tools and its cloud's dashboard use, after ours."""
+    return AliasChoices(f"KAME_{name}", name)
+
+
+class LiveKitSettings(Group):
+    """LiveKit"""
+
+    livekit_url: str | None = Field(None, validation_alias=_livekit_variable("LIVEKIT_URL"))
+    """The LiveKit server (LIVEKIT_URL). Its keys are LIVEKIT_API_KEY and LIVEKIT_API_SECRET."""
+    livekit_api_key: Annotated[str | None, Flag()] = Field(
+        None, validation_alias=_livekit_variable("LIVEKIT_API_KEY"), repr=False
+    )
+    livekit_api_secret: Annotated[str | None, Flag()] = Field(
+        None, validation_alias=_livekit_variable("LIVEKIT_API_SECRET"), repr=False
+    )
+    agent_name: str | None = Field(None, validation_alias=AliasChoices("KAME_AGENT_NAME", "LIVEKIT_AGENT_NAME"))
+    """Join only the rooms that ask for this agent. Default: join every new room."""
+    allow_hints: bool = False
+    """Let anyone in a room put words in the model's mouth, through the RPC kame.hint."""
+    engine: Annotated[str, Flag()] = "ws://127.0.0.1:8999"
+    """Only `kame agent` reads it, so that command declares the flag."""

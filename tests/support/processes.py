@@ -1,0 +1,107 @@
+"""Running `kame` as a user does, away from the user's own settings."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+PATIENCE_SECONDS = 120
+KAME = [sys.executable, "-m", "kame_agent"]
+
+
+def environment(extra=None):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("KAME_", "LIVEKIT_", "OPENAI_"))}
+    return clean | (extra or {})
+
+
+def run_kame(*arguments, env=None, cwd=None, timeout=PATIENCE_SECONDS):
+    """Run a command to its end, and return its `CompletedProcess`."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*KAME, *map(str, arguments)]
+        return subprocess.run(
+            command, env=environment(env), cwd=cwd or folder, capture_output=True, text=True, timeout=timeout
+        )
+
+
+def only_error(result):
+    """The message of a command that must have failed with one, and without a traceback."""
+    errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+    assert result.returncode != 0 and len(errors) == 1 and "Traceback" not in result.stderr, result.stderr
+    return errors[0]
+
+
+class Running:
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern, timeout=PATIENCE_SECONDS):
+        """Return the pattern's first match in what the process has written to either stream."""
+        deadline = time.monotonic() + timeout
+        while True:
+            running = self.process.poll() is None
+            if match := re.search(pattern, self.log):
+                return match
+            assert running and time.monotonic() < deadline, f"No {pattern!r} in:\n{self.log}"
+            time.sleep(0.05)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextmanager
+def start_process(command, env=None, cwd=None):
+    """Run a command for the length of the block. Its log is printed at the end, for pytest to show on a failure."""
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "wb") as log:
+        process = subprocess.Popen(
+            [*map(str, command)], env=environment(env), cwd=cwd or folder, stdout=log, stderr=subprocess.STDOUT
+        )
+        running = Running(process, Path(log.name))
+        try:
+            yield running
+        finally:
+            process.terminate()
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+            print(running.log)
+
+
+def start_kame(*arguments, env=None, cwd=None):
+    return start_process([*KAME, *arguments], env, cwd)
+
+
+@contextmanager
+def start_engine(*arguments, env=None):
+    """A `kame engine` that is ready, with its address in `url`."""
+    with start_kame("engine", "--port", 0, *arguments, env=env) as engine:
+        engine.url = engine.wait_for_log(r"listens at (ws://[\d.:]+\d)")[1]
+        engine.wait_for_log("The engine is ready")
+        yield engine
+
+
+def wait_until_gone(processes, timeout=30):
+    """Orphans stay zombies where nothing reaps them, which counts as gone."""
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + timeout
+    while left := [process for process in processes if alive(process)]:
+        assert time.monotonic() < deadline, f"Still running: {left}"
+        time.sleep(0.05)
