@@ -6,7 +6,6 @@ A namespace belongs to a thread, and passes to the threads and processes that it
 import ctypes
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -27,12 +26,6 @@ link set dev veth1 up
 route add default dev veth0
 """
 PROXIES = [case(f"{kind}_proxy") for kind in ("http", "https", "all") for case in (str.lower, str.upper)]
-
-
-def free_port(kind=socket.SOCK_STREAM):
-    with socket.socket(type=kind) as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Network:

@@ -1,5 +1,7 @@
 """Running `kame` as a user does, away from the user's own settings."""
 
+import asyncio
+import inspect
 import os
 import re
 import subprocess
@@ -105,3 +107,14 @@ def wait_until_gone(processes, timeout=30):
     while left := [process for process in processes if alive(process)]:
         assert time.monotonic() < deadline, f"Still running: {left}"
         time.sleep(0.05)
+
+
+async def until(condition, timeout=60):
+    """Poll a function, which may be async, and return its first true result."""
+    deadline = time.monotonic() + timeout
+    while True:
+        result = condition()
+        if result := await result if inspect.isawaitable(result) else result:
+            return result
+        assert time.monotonic() < deadline, f"Not within {timeout} s: {inspect.getsource(condition).strip()}"
+        await asyncio.sleep(0.05)

@@ -1,0 +1,56 @@
+"""A LiveKit room as a transport: everyone's voices in, and the agent's voice, state and transcripts out."""
+
+import json
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from livekit import rtc
+
+from kame_agent.events import Event, StateChange, TranscriptUpdate
+from kame_agent.transports.livekit.audio import Listener, Voice
+from kame_agent.transports.livekit.transcripts import Transcripts
+from kame_engine.frames import Samples
+
+log = logging.getLogger(__name__)
+
+STATE_ATTRIBUTE = "lk.agent.state"
+TRANSCRIPT_TOPIC = "kame.transcript"
+ORACLE_TOPIC = "kame.oracle"
+
+
+class RoomTransport:
+    def __init__(self, room: rtc.Room, listener: Listener, voice: Voice) -> None:
+        self._room = room
+        self._listener = listener
+        self._voice = voice
+        self._transcripts = Transcripts(room, voice, listener)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, room: rtc.Room) -> AsyncIterator["RoomTransport"]:
+        """Publish the agent's voice in a connected room, and start listening once it can be heard."""
+        async with Voice.publish(room) as voice, Listener.open(room) as listener:
+            yield cls(room, listener, voice)
+
+    def frames(self) -> AsyncIterator[Samples]:
+        return self._listener.intake.frames()
+
+    async def play(self, frame: Samples) -> None:
+        self._voice.playout.push(frame)
+
+    async def publish(self, event: Event) -> None:
+        try:
+            if isinstance(event, StateChange):
+                await self._room.local_participant.set_attributes({STATE_ATTRIBUTE: event.state})
+            elif isinstance(event, TranscriptUpdate):
+                await self._send(TRANSCRIPT_TOPIC, event)
+                await self._transcripts.publish(event)
+            else:
+                await self._send(ORACLE_TOPIC, event)
+        except (rtc.participant.PublishDataError, rtc.participant.PublishTranscriptionError, rtc.StreamError) as error:
+            # The room may be reconnecting, and the call is worth more than one event.
+            log.warning("A %s did not reach the room: %s", type(event).__name__, error)
+
+    async def _send(self, topic: str, event: Event) -> None:
+        await self._room.local_participant.publish_data(json.dumps(event.to_json(), ensure_ascii=False), topic=topic)

@@ -1,0 +1,105 @@
+"""A room's audio tracks, joined to the pacer."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+from livekit import rtc
+from livekit.agents.utils.aio import cancel_and_wait
+
+from kame_agent.levels import from_pcm16, level, to_pcm16
+from kame_agent.pacer import CHUNK_SECONDS, Intake, Playout
+from kame_engine.frames import SAMPLE_RATE
+
+STREAM_CAPACITY = 400
+"""Of the 10 ms pieces that LiveKit delivers; they gather only while this process stalls."""
+LOUDNESS_DECAY = 0.99
+SUBSCRIBE_SECONDS = 2
+
+
+class Talker(NamedTuple):
+    identity: str
+    track_sid: str
+
+
+class Listener:
+    """Mixes every audio track in the room, as they come and go, but for those of other agents."""
+
+    def __init__(self) -> None:
+        self.intake = Intake()
+        self._readers: dict[str, asyncio.Task[None]] = {}
+        self._loudness: dict[Talker, float] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, room: rtc.Room) -> AsyncIterator["Listener"]:
+        listener = cls()
+        room.on("track_subscribed", listener._add)
+        room.on("track_unsubscribed", listener._remove)
+        for participant in room.remote_participants.values():
+            for publication in participant.track_publications.values():
+                if publication.track:
+                    listener._add(publication.track, publication, participant)
+        try:
+            yield listener
+        finally:
+            room.off("track_subscribed", listener._add)
+            room.off("track_unsubscribed", listener._remove)
+            await cancel_and_wait(*listener._readers.values())
+
+    def loudest(self) -> Talker | None:
+        """Who has made the most sound in the last second or two."""
+        return max(self._loudness, key=self._loudness.__getitem__, default=None)
+
+    def _add(self, track: rtc.Track, publication: rtc.TrackPublication, participant: rtc.Participant) -> None:
+        if track.kind == rtc.TrackKind.KIND_AUDIO and participant.kind != rtc.ParticipantKind.PARTICIPANT_KIND_AGENT:
+            self._remove(track, publication, participant)
+            talker = Talker(participant.identity, publication.sid)
+            self._readers[publication.sid] = asyncio.create_task(self._read(track, talker))
+
+    def _remove(self, track: rtc.Track, publication: rtc.TrackPublication, participant: rtc.Participant) -> None:
+        if reader := self._readers.pop(publication.sid, None):
+            reader.cancel()
+
+    async def _read(self, track: rtc.Track, talker: Talker) -> None:
+        stream = rtc.AudioStream(track, capacity=STREAM_CAPACITY, sample_rate=SAMPLE_RATE, num_channels=1)
+        try:
+            async for event in stream:
+                audio = from_pcm16(np.frombuffer(event.frame.data, np.int16))
+                self._loudness[talker] = self._loudness.get(talker, 0) * LOUDNESS_DECAY + level(audio)
+                self.intake.push(audio, talker)
+        finally:
+            self._loudness.pop(talker, None)
+            await stream.aclose()
+
+
+class Voice:
+    """The agent's track."""
+
+    def __init__(self, publication: rtc.LocalTrackPublication) -> None:
+        self.publication = publication
+        self.playout = Playout()
+
+    @classmethod
+    @asynccontextmanager
+    async def publish(cls, room: rtc.Room) -> AsyncIterator["Voice"]:
+        # A source never catches up with what it has queued, so it gets room for one chunk and the pacer keeps the rest.
+        source = rtc.AudioSource(SAMPLE_RATE, 1, queue_size_ms=round(1000 * CHUNK_SECONDS))
+        track = rtc.LocalAudioTrack.create_audio_track("voice", source)
+        options = rtc.TrackPublishOptions(source=rtc.TrackSource.SOURCE_MICROPHONE, dtx=False)
+        voice = cls(await room.local_participant.publish_track(track, options))
+        writer = asyncio.create_task(voice._write(source))
+        try:
+            with suppress(TimeoutError):  # So that the first word is heard; but not everyone subscribes.
+                await asyncio.wait_for(voice.publication.wait_for_subscription(), SUBSCRIBE_SECONDS)
+            yield voice
+        finally:
+            await cancel_and_wait(writer)
+            await source.aclose()
+
+    async def _write(self, source: rtc.AudioSource) -> None:
+        async for chunk in self.playout.chunks():
+            if chunk.any():  # A source fills gaps itself, and its queue empties meanwhile.
+                await source.capture_frame(rtc.AudioFrame(to_pcm16(chunk).tobytes(), SAMPLE_RATE, 1, len(chunk)))

@@ -1,0 +1,85 @@
+"""The LiveKit worker: it registers for dispatch, and gives each room a process with a Call in it."""
+
+import asyncio
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from livekit.agents import AgentServer, JobRequest
+from livekit.agents.utils.aio import cancel_and_wait
+
+from kame_agent.call import CallOptions
+from kame_agent.settings import Settings
+from kame_agent.transports.livekit import STATE_ATTRIBUTE
+from kame_agent.worker.access import LiveKitAccess
+from kame_agent.worker.health import AgentHealth
+from kame_agent.worker.job import start_job
+from kame_engine.client import EngineClient
+
+log = logging.getLogger(__name__)
+
+MAX_IDLE_PROCESSES = 4
+PROCESS_START_SECONDS = 60
+
+
+async def run_agent(
+    settings: Settings,
+    engine: EngineClient,
+    options: CallOptions,
+    on_ready: Callable[[], object] | None = None,
+    health: AgentHealth | None = None,
+) -> None:
+    """Take calls until cancelled. `on_ready` is called whenever LiveKit has registered this worker."""
+    access = LiveKitAccess.from_settings(settings)
+    await access.check()
+    health = health or AgentHealth()
+    server = _build_server(access, health.load)
+
+    async def accept(request: JobRequest) -> None:
+        # Even with no free slot: a rejected job tells the caller nothing, so the engine does the admission.
+        health.jobs.inc()
+        await request.accept(name="KAME", attributes={STATE_ATTRIBUTE: "initializing"})
+
+    def registered(*_: object) -> None:
+        health.server = server
+        log.info("The agent is registered with LiveKit at %s. %s", access.url, _how_to_reach(settings.agent_name))
+        if on_ready:
+            on_ready()
+
+    entry_point = partial(start_job, engine, options, settings.allow_hints)
+    server.rtc_session(entry_point, agent_name=settings.agent_name or "", on_request=accept)
+    server.on("worker_registered", registered)
+    following = asyncio.create_task(health.follow(engine))
+    try:
+        await server.run()
+    finally:
+        await cancel_and_wait(following)
+        await server.aclose()
+
+
+def _build_server(access: LiveKitAccess, load: Callable[[], float]) -> AgentServer:
+    # Saves 240 MB, for a turn detector that a duplex model has no use for.
+    os.environ.setdefault("LIVEKIT_AGENTS_PRELOAD_LOCAL_INFERENCE", "0")
+    return AgentServer(
+        ws_url=access.url,
+        api_key=access.key,
+        api_secret=access.secret,
+        http_proxy=access.proxy,
+        max_retry=sys.maxsize,
+        load_fnc=load,
+        load_threshold=math.inf,  # Any other makes an idle worker refuse a burst of calls.
+        num_idle_processes=min(os.cpu_count() or 1, MAX_IDLE_PROCESSES),
+        initialize_process_timeout=PROCESS_START_SECONDS,
+        preload_modules=[start_job.__module__],
+        host="127.0.0.1",
+        port=0,
+    )
+
+
+def _how_to_reach(agent_name: str | None) -> str:
+    dispatch = f"It joins only rooms that dispatch {agent_name!r}" if agent_name else "It joins every new room"
+    flag = f" --agent-name {agent_name}" if agent_name else ""
+    return f"{dispatch}; `kame token{flag}` prints a way in for the Agents Playground."

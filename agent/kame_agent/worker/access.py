@@ -1,0 +1,65 @@
+"""The address and keys of a LiveKit server, and whether they work."""
+
+from dataclasses import dataclass, field
+from typing import Self
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from livekit import api
+from yarl import URL
+
+from kame_agent.settings import Settings
+from kame_engine.errors import KameError
+from kame_engine.serving.network import is_loopback
+
+CHECK_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class LiveKitAccess:
+    url: str
+    key: str = field(repr=False)
+    secret: str = field(repr=False)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        given = {
+            "LIVEKIT_URL": settings.livekit_url or "",
+            "LIVEKIT_API_KEY": settings.livekit_api_key or "",
+            "LIVEKIT_API_SECRET": settings.livekit_api_secret or "",
+        }
+        if unset := [name for name, value in given.items() if not value]:
+            raise KameError(f"To use LiveKit, set {' and '.join(unset)}, in the environment or in .env.")
+        access = cls(*given.values())
+        try:
+            address = URL(access.url)
+        except ValueError:
+            address = URL()
+        if address.scheme not in ("ws", "wss", "http", "https") or not address.host:
+            raise KameError(f"LIVEKIT_URL can't be {access.url!r}. Give an address like wss://example.livekit.cloud.")
+        return access
+
+    @property
+    def proxy(self) -> str | None:
+        """livekit-agents would send even loopback traffic to the environment's proxy."""
+        host = URL(self.url).host or ""
+        return None if is_loopback(host) or proxy_bypass(host) else getproxies().get("https", getproxies().get("http"))
+
+    async def check(self) -> None:
+        """One request, because a worker with a wrong key or address only retries."""
+        async with aiohttp.ClientSession(proxy=self.proxy, timeout=aiohttp.ClientTimeout(CHECK_SECONDS)) as session:
+            try:
+                livekit = api.LiveKitAPI(self.url, self.key, self.secret, session=session, failover=False)
+                await livekit.room.list_rooms(api.ListRoomsRequest(names=["kame-check"]))
+            except (api.TwirpError, aiohttp.ClientResponseError) as error:
+                if error.status in (401, 403):
+                    raise KameError(
+                        f"LiveKit at {self.url} refused the keys. Check LIVEKIT_API_KEY and LIVEKIT_API_SECRET."
+                    ) from None
+                raise KameError(
+                    f"{self.url} does not answer as a LiveKit server (HTTP {error.status}). Check LIVEKIT_URL."
+                ) from None
+            except (aiohttp.ClientError, OSError):
+                raise KameError(
+                    f"Can't reach LiveKit at {self.url}. Check LIVEKIT_URL, and that the server is running."
+                ) from None

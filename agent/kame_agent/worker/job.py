@@ -1,0 +1,96 @@
+"""One room's call, from dispatch to leaving. It runs in a process of its own."""
+
+import asyncio
+import json
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+from livekit import api, rtc
+from livekit.agents import AutoSubscribe, JobContext
+from livekit.agents.job import DEFAULT_PARTICIPANT_KINDS
+from livekit.agents.utils.aio import cancel_and_wait
+
+from kame_agent.call import Call, CallOptions
+from kame_agent.transports.livekit import RoomTransport
+from kame_agent.worker.commands import Commands
+from kame_engine.client import EngineClient
+from kame_engine.errors import CallError
+
+log = logging.getLogger(__name__)
+
+ERROR_ATTRIBUTE = "kame.error"
+LINGER_SECONDS = 1
+"""Clients drop a participant's last attributes if its leaving reaches them in the same update."""
+
+
+async def start_job(engine: EngineClient, options: CallOptions, allow_hints: bool, job: JobContext) -> None:
+    """The entry point. It returns at once, because LiveKit waits 15 s for one before it shuts a job down."""
+    commands = Commands(job.room, allow_hints)
+    await job.connect(auto_subscribe=AutoSubscribe.AUDIO_ONLY)
+    commands.offer_rpc()
+    attending = asyncio.create_task(_attend(job, engine, with_metadata(options, job.job.metadata), commands))
+
+    def leave_if_alone(departed: rtc.RemoteParticipant) -> None:
+        if _is_person(departed) and not _people(job.room):
+            attending.cancel()
+
+    job.room.on("participant_disconnected", leave_if_alone)
+    job.room.on("disconnected", lambda _: attending.cancel())
+    job.add_shutdown_callback(lambda: cancel_and_wait(attending))
+    attending.add_done_callback(lambda _: job.shutdown("the call is over"))
+
+
+def with_metadata(options: CallOptions, metadata: str) -> CallOptions:
+    """Apply a dispatch's `{"instructions", "greeting"}`. Other keys are the application's own."""
+    try:
+        record = json.loads(metadata.strip() or "{}")
+    except (ValueError, RecursionError):
+        record = None
+    if isinstance(record, dict):
+        given = {name: record[name] for name in ("instructions", "greeting") if record.get(name) is not None}
+        if all(isinstance(value, str) for value in given.values()):
+            return replace(options, **given)
+    log.warning('Ignoring the dispatch metadata, which must be JSON like {"instructions": "...", "greeting": "..."}.')
+    return options
+
+
+async def _attend(job: JobContext, engine: EngineClient, options: CallOptions, commands: Commands) -> None:
+    room = job.job.room.name
+    try:
+        # A room can exist long before anyone joins it, and holds no slot until then.
+        await job.wait_for_participant()
+        async with Call.open(engine, options) as call, RoomTransport.open(job.room) as transport:
+            log.info("Call %s began in room %r", call.id, room)
+            commands.direct_to(call)
+            try:
+                await call.run(transport)
+            finally:
+                log.info("Call %s ended", call.id)
+    except CallError as error:
+        log.warning("Leaving room %r: %s", room, error)
+        await _give_up(job, error.code)
+    except Exception:
+        if job.room.isconnected():
+            log.exception("The call in room %r failed", room)
+            await _give_up(job, "failed")
+
+
+async def _give_up(job: JobContext, code: str) -> None:
+    """Say why, and hang up on phones, which would otherwise be left ringing or in silence."""
+    await job.room.local_participant.set_attributes({ERROR_ATTRIBUTE: code})
+    await asyncio.sleep(LINGER_SECONDS)
+    phones = [each for each in _people(job.room) if each.kind == rtc.ParticipantKind.PARTICIPANT_KIND_SIP]
+    for phone in phones:
+        with suppress(api.TwirpError):  # It has hung up already.
+            await job.api.room.remove_participant(
+                api.RoomParticipantIdentity(room=job.room.name, identity=phone.identity)
+            )
+
+
+def _is_person(participant: rtc.RemoteParticipant) -> bool:
+    return participant.kind in DEFAULT_PARTICIPANT_KINDS
+
+
+def _people(room: rtc.Room) -> list[rtc.RemoteParticipant]:
+    return [participant for participant in room.remote_participants.values() if _is_person(participant)]
