@@ -7,6 +7,8 @@ from pydantic_settings import NoDecode
 
 from kame_agent.settings.base import Flag, Group
 
+SERVE_PORT = 8998
+
 
 def _split(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
@@ -37,8 +39,6 @@ class WebSettings(Group):
     """Another site whose pages may call this server, like https://app.example.com. Can be repeated."""
     ice_servers: Annotated[Several, Flag("--ice-server")] = Field(default_factory=list, repr=False)
     """For direct WebRTC across NAT: stun:host:port or turn:user:password@host:port. Can be repeated."""
-    show_oracle: Annotated[bool | None, Flag("--show-oracle/--hide-oracle")] = None
-    """Whether callers see the oracle's drafts and tool calls. Default: only if the server is for this machine alone."""
     caller_options: Literal["all", "sampling", "none"] | None = None
     """What a caller may choose; all adds instructions. Default: all for this machine alone, else sampling."""
     max_calls_per_client: int | None = Field(None, ge=1)

@@ -1,0 +1,101 @@
+"""Everything on one machine: the routes first, then the speaker, the oracle and the LiveKit agent behind them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from kame_agent.call import CallOptions
+from kame_agent.livekit_server import LocalLiveKit
+from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.settings import Settings
+from kame_agent.settings.web import SERVE_PORT
+from kame_agent.speakers.host import start_speaker
+from kame_agent.web.access import Access
+from kame_agent.web.app import build_app
+from kame_agent.web.link import announce, host_names
+from kame_agent.web.switchboard import Switchboard
+from kame_agent.web.tls import tls_context
+from kame_agent.web.tunnel import check_tunnel, open_tunnel
+from kame_agent.worker.access import LiveKitAccess
+from kame_engine.client import EngineClient
+from kame_engine.protocol import Progress
+from kame_engine.serving.network import listening
+
+log = logging.getLogger(__name__)
+
+
+async def serve_everything(settings: Settings) -> None:
+    """Run until cancelled, or until a part fails. Whatever is quick to check is checked before a model loads."""
+    async with AsyncExitStack() as stack:
+        access = Access(settings)
+        switchboard = Switchboard(settings, access.local)
+        if settings.gradio_tunnel:
+            check_tunnel(settings)
+        if settings.livekit:
+            settings = await stack.enter_async_context(_own_livekit(settings))
+        elif settings.livekit_url:
+            await LiveKitAccess.from_settings(settings).check()
+        await stack.enter_async_context(_routes(settings, access, switchboard))
+
+        speaker = await stack.enter_async_context(start_speaker(settings))
+        switchboard.engine = speaker.client
+        capabilities = (await speaker.ready()).capabilities
+        assert capabilities
+        await stack.enter_async_context(_beside(speaker.child.failure()))
+        report = partial(setattr, switchboard, "progress")
+        oracle = await stack.enter_async_context(start_oracle(settings, capabilities, report=report))
+        options = call_options(settings, oracle, loopback=access.local)
+        if settings.livekit_url:
+            report(Progress("Connecting to LiveKit"))
+            await stack.enter_async_context(_agent(settings, speaker.client, options))
+        async with switchboard.taking_calls(options):
+            log.info("Ready for calls")
+            await asyncio.Event().wait()
+
+
+@asynccontextmanager
+async def _own_livekit(settings: Settings) -> AsyncIterator[Settings]:
+    livekit = LocalLiveKit()
+    async with livekit.serve() as running, _beside(running.failure()):
+        instead = ", in place of LIVEKIT_URL" if settings.livekit_url else ""
+        log.info("A livekit-server for this machine listens at %s%s", livekit.url, instead)
+        keys = {"livekit_api_key": livekit.api_key, "livekit_api_secret": livekit.api_secret}
+        yield settings.model_copy(update={"livekit_url": livekit.url, **keys})
+
+
+@asynccontextmanager
+async def _routes(settings: Settings, access: Access, switchboard: Switchboard) -> AsyncIterator[None]:
+    names = host_names(settings.host)
+    tls = tls_context(settings.ssl, names) if settings.ssl else None
+    app = build_app(settings, access, switchboard)
+    async with listening(app, settings.host, SERVE_PORT if settings.port is None else settings.port, tls) as port:
+        log.info("Listening on %s, port %d", settings.host, port)
+        if settings.gradio_tunnel:
+            access.publish_at(await open_tunnel(names[-1], port, settings.gradio_tunnel_token))
+        announce(settings, access, port)
+        yield
+
+
+@asynccontextmanager
+async def _agent(settings: Settings, engine: EngineClient, options: CallOptions) -> AsyncIterator[None]:
+    from kame_agent.worker import run_agent
+
+    registered = asyncio.Event()
+    async with _beside(run_agent(settings, engine, options, registered.set)):
+        await registered.wait()
+        yield
+
+
+@asynccontextmanager
+async def _beside(work: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
+    """Run `work` during the block. If it fails, the block ends with its error."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            task = tasks.create_task(work)
+            yield
+            task.cancel()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

@@ -1,0 +1,163 @@
+"""A direct WebRTC connection: audio on a track, and events on the caller's data channel."""
+
+import asyncio
+import json
+import re
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from aiortc import (
+    RTCConfiguration,
+    RTCDataChannel,
+    RTCIceServer,
+    RTCPeerConnection,
+    RTCRtpSender,
+    RTCSessionDescription,
+)
+
+from kame_agent.call import Call
+from kame_agent.events import Event
+from kame_agent.pacer import Intake, Playout
+from kame_agent.transports import messages
+from kame_agent.transports.rtp import PacketReceiver, PacketTrack
+from kame_engine.errors import CallError
+from kame_engine.frames import FRAME_SECONDS, Samples
+
+CONNECT_SECONDS = 10.0
+GOODBYE_SECONDS = 0.5
+MAX_CANDIDATES = 32
+MAX_EARLY_EVENTS = 256
+MAX_UNSENT_BYTES = 1024 * 1024
+DELAY_REPORT_FRAMES = 12
+
+# The caller's own checks reveal their address, so names that take a multicast query to resolve aren't needed.
+_UNNEEDED_LINE = re.compile(r"a=end-of-candidates|a=candidate:.*\.local ")
+
+
+class WebRtcTransport:
+    """`answer`, then `begin` once there is a call, and always `close`."""
+
+    name = "webrtc"
+
+    def __init__(self, ice_servers: list[RTCIceServer]) -> None:
+        self._peer = RTCPeerConnection(RTCConfiguration(ice_servers))
+        self._intake = Intake()
+        self._playout = Playout()
+        self._call: Call | None = None
+        self._channel: RTCDataChannel | None = None
+        self._early: deque[str] = deque(maxlen=MAX_EARLY_EVENTS)
+        self._settled = asyncio.Event()
+        self._fault: CallError | None = None
+        self._heard_at: deque[float] = deque()
+        self._played = 0
+        self._peer.on("connectionstatechange", self._follow_connection)
+        self._peer.on("datachannel", self._adopt_channel)
+
+    async def answer(self, offer: str) -> str:
+        audio = self._peer.addTransceiver(PacketTrack(self._playout.chunks()))
+        codecs = RTCRtpSender.getCapabilities("audio")
+        assert codecs
+        audio.setCodecPreferences([codec for codec in codecs.codecs if codec.mimeType == "audio/opus"])
+        PacketReceiver(self._intake.push).attach(audio.receiver)
+        try:
+            await self._peer.setRemoteDescription(RTCSessionDescription(_trimmed(offer), "offer"))
+            await self._peer.setLocalDescription(await self._peer.createAnswer())
+            usable = audio.currentDirection in ("sendrecv", "sendonly")
+        except Exception:  # aiortc's parser raises whatever its input trips.
+            usable = False
+        if not usable or not self._peer.localDescription:
+            raise CallError(
+                "bad_request", "The offer must be SDP with one two-way Opus audio track, and at most a data channel."
+            )
+        return self._peer.localDescription.sdp
+
+    async def begin(self, call: Call) -> None:
+        """Return once the caller can hear, so that no first word is lost."""
+        self._call = call
+        self._send(messages.ready(call))
+        try:
+            await asyncio.wait_for(self._settled.wait(), CONNECT_SECONDS)
+        except TimeoutError:
+            raise CallError("no_connection", "WebRTC did not connect. Allow UDP, or give an --ice-server.") from None
+
+    def hang_up(self, fault: CallError | None = None) -> None:
+        self._fault = self._fault or fault
+        self._settled.set()
+        self._intake.close()
+
+    async def explain(self, reason: CallError) -> None:
+        self._send(messages.error(reason))
+        if self._channel:
+            # The caller closes on reading it; closing first could lose it.
+            closed = asyncio.Event()
+            self._channel.on("close", closed.set)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(closed.wait(), GOODBYE_SECONDS)
+
+    async def close(self) -> None:
+        await self._peer.close()
+
+    async def frames(self) -> AsyncIterator[Samples]:
+        assert self._call
+        unvoiced = self._call.capabilities.delay_frames
+        async for frame in self._intake.frames():
+            if unvoiced:
+                unvoiced -= 1
+            else:
+                self._heard_at.append(time.monotonic())
+            yield frame
+        if self._fault:
+            raise self._fault
+
+    async def play(self, frame: Samples) -> None:
+        answered_in = time.monotonic() - self._heard_at.popleft() if self._heard_at else 0
+        self._played += 1
+        if self._played % DELAY_REPORT_FRAMES == 0 and self._channel:
+            delay = FRAME_SECONDS + answered_in + self._playout.waiting_seconds
+            self._send({"type": "delay", "seconds": round(delay, 3)})
+        self._playout.push(frame)
+
+    async def publish(self, event: Event) -> None:
+        self._send(event.to_json())
+
+    def _send(self, record: messages.Record) -> None:
+        if self._channel is None:
+            self._early.append(json.dumps(record))
+        elif self._channel.bufferedAmount > MAX_UNSENT_BYTES:
+            self.hang_up(CallError("slow_client", "The caller's connection stopped taking events."))
+        elif self._channel.readyState == "open":
+            self._channel.send(json.dumps(record))
+
+    def _follow_connection(self) -> None:
+        if self._peer.connectionState == "connected":
+            self._settled.set()
+        elif self._peer.connectionState in ("failed", "closed"):
+            self.hang_up()
+
+    def _adopt_channel(self, channel: RTCDataChannel) -> None:
+        if self._channel is None:
+            self._channel = channel
+            channel.on("message", self._receive)
+            while self._early:
+                channel.send(self._early.popleft())
+
+    def _receive(self, message: str | bytes) -> None:
+        if self._call and isinstance(message, str):
+            try:
+                messages.receive(self._call, message)
+            except CallError as fault:
+                self.hang_up(fault)
+
+
+def _trimmed(offer: str) -> str:
+    lines = [line for line in offer.splitlines() if not _UNNEEDED_LINE.match(line)]
+    if sorted(line.split()[0] for line in lines if line.startswith("m=")) not in (
+        ["m=audio"],
+        ["m=application", "m=audio"],
+    ):
+        raise ValueError("Other media would be received and never read.")
+    # Each candidate is an address that we would send checks to.
+    surplus = set([index for index, line in enumerate(lines) if line.startswith("a=candidate:")][MAX_CANDIDATES:])
+    return "".join(f"{line}\r\n" for index, line in enumerate(lines) if index not in surplus)

@@ -1,0 +1,95 @@
+"""Who may use the server: the key, and the checks that keep other sites away from a local one."""
+
+import secrets
+from base64 import b64decode
+from contextlib import suppress
+
+from aiohttp import web
+from yarl import URL
+
+from kame_agent.settings import Settings
+from kame_engine.errors import CallError, KameError
+from kame_engine.serving.network import is_loopback, same_secret
+
+KEY_COOKIE = "kame_key"
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self.local = is_loopback(settings.host) and not (settings.public_url or settings.gradio_tunnel)
+        """Whether only this machine's users can call."""
+        self.key = settings.api_key or (None if self.local else secrets.token_urlsafe(18))
+        self.public_url: URL | None = None
+        self._any_origin = "*" in settings.allowed_origins
+        self._origins = {
+            _web_url(origin, "--allow-origin").origin() for origin in settings.allowed_origins if origin != "*"
+        }
+        if self._any_origin and not self.key:
+            raise KameError("--allow-origin '*' would let every site use this server. Set KAME_API_KEY too.")
+        if settings.public_url:
+            self.publish_at(settings.public_url)
+
+    def publish_at(self, url: str) -> None:
+        """Take `url` as the address of a proxy or tunnel that leads here."""
+        parsed = _web_url(url, "--public-url")
+        self.public_url = parsed.with_path(parsed.path.rstrip("/") + "/")
+        self._origins.add(parsed.origin())
+
+    def check_site(self, request: web.Request) -> None:
+        """Refuse another site's page, and without a key anything that shows it came from outside."""
+        if not self.key and not (asked_for_loopback(request) and is_loopback(self.client(request))):
+            raise CallError(
+                "forbidden", "This server answers only at localhost. Behind a proxy, start it with --public-url."
+            )
+        origin = request.headers.get("Origin")
+        if origin is not None and not self.allows_origin(request, origin):
+            raise CallError("forbidden", "Pages from this origin may not use the server. Add it with --allow-origin.")
+
+    def allows_origin(self, request: web.Request, origin: str) -> bool:
+        try:
+            url = URL(origin).origin()
+            return self._any_origin or url in self._origins or url == URL(f"{url.scheme}://{request.host}")
+        except ValueError:
+            return False
+
+    def has_key(self, request: web.Request) -> bool:
+        return not self.key or any(same_secret(given, self.key) for given in _keys_given(request))
+
+    def require_key(self, request: web.Request) -> None:
+        if not self.has_key(request):
+            raise CallError(
+                "unauthorized", "The key is missing or wrong. Send KAME_API_KEY as a bearer token or as ?key=."
+            )
+
+    def client(self, request: web.Request) -> str:
+        """The caller's address. Only a proxy is believed about it, and only the entry that it added itself."""
+        peer = request.remote or ""
+        forwarded = request.headers.getall("X-Forwarded-For", [])
+        return forwarded[-1].rpartition(",")[2].strip() if forwarded and is_loopback(peer) else peer
+
+
+def asked_for_loopback(request: web.Request) -> bool:
+    """By the Host header, which gives away a name that someone has pointed at 127.0.0.1."""
+    try:
+        host = URL(f"http://{request.host}").host or ""
+    except ValueError:
+        return False
+    return is_loopback(host) or host.endswith(".localhost")
+
+
+def _keys_given(request: web.Request) -> list[str]:
+    given = [request.query.get("key", ""), request.cookies.get(KEY_COOKIE, "")]
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        given.append(value.strip())
+    elif scheme.lower() == "basic":  # Clients that take only an address can put the key in it, as its password.
+        with suppress(ValueError):
+            given.append(b64decode(value).decode().partition(":")[2])
+    return given
+
+
+def _web_url(text: str, flag: str) -> URL:
+    with suppress(ValueError):
+        if (url := URL(text)).scheme in ("http", "https") and url.host:
+            return url
+    raise KameError(f"{flag} can't be {text!r}. Give a whole address, like https://kame.example.com.")

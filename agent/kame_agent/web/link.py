@@ -1,0 +1,56 @@
+"""The address at which people reach the server, and how it is shown to them."""
+
+import ipaddress
+import socket
+import sys
+from contextlib import suppress
+
+import psutil
+import segno
+from yarl import URL
+
+from kame_agent.settings import Settings
+from kame_agent.web.access import Access
+from kame_engine.serving.network import is_loopback
+
+EVERY_ADDRESS = ("", "0.0.0.0", "::")
+VIRTUAL_INTERFACES = ("docker", "br-", "bridge", "virbr", "vmnet", "vboxnet", "vEthernet", "utun", "tun")
+
+
+def host_names(host: str) -> list[str]:
+    """What a browser may call a server that listens on `host`, the likeliest to work first."""
+    if host not in EVERY_ADDRESS:
+        return ["localhost", host] if host == "127.0.0.1" else [host]
+    running = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    interfaces = psutil.net_if_addrs()
+    addresses = [
+        each.address
+        for name in sorted(running, key=lambda name: name.startswith(VIRTUAL_INTERFACES))
+        for each in interfaces.get(name, [])
+        if each.family == socket.AF_INET
+        and not (is_loopback(each.address) or ipaddress.ip_address(each.address).is_link_local)
+    ]
+    return [*addresses, "localhost", "127.0.0.1"]
+
+
+def announce(settings: Settings, access: Access, port: int) -> None:
+    scheme = "https" if settings.ssl else "http"
+    link = access.public_url or URL.build(scheme=scheme, host=host_names(settings.host)[0], port=port, path="/")
+    # A key that the user chose is kept out of log files.
+    shows_key = access.key and (not settings.api_key or sys.stdout.isatty())
+    if access.key and shows_key:
+        link = link.with_query(key=access.key)
+    lines = [f"The routes are at {link}" if settings.static == "none" else f"Open {link} and talk."]
+    if access.key and not shows_key:
+        lines.append("Add ?key= and the value of KAME_API_KEY to that address.")
+    if settings.ssl == "auto":
+        lines.append("The certificate is self-signed, so each browser warns once.")
+    if access.local and settings.ssl:
+        lines.append("Only this machine can connect. For a phone, add --host 0.0.0.0.")
+    if link.scheme == "http" and not is_loopback(link.host or ""):
+        lines.append("Browsers allow a microphone only over HTTPS or at localhost. Add --ssl auto.")
+    print("", *lines, "", sep="\n", flush=True)
+    if not access.local and settings.static != "none":
+        with suppress(UnicodeEncodeError):  # An output that can't show block characters still has the link.
+            segno.make(str(link), error="L", micro=False).terminal(sys.stdout, compact=True, border=2)
+        sys.stdout.flush()
