@@ -98,6 +98,10 @@ class Playout:
         self._cushions: deque[int] = deque(maxlen=CUSHION_FRAMES)
         self._arrived = asyncio.Event()
 
+    @property
+    def waiting_seconds(self) -> float:
+        return len(self._backlog) / SAMPLE_RATE
+
     def push(self, frame: Samples) -> None:
         cushion = len(self._backlog)
         self._backlog.add(frame)

@@ -14,8 +14,8 @@ def configure_logging() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-def run_process(main: Coroutine[Any, Any, None]) -> None:
-    """Run `main` until it returns, or until Ctrl-C or SIGTERM cancels it."""
+def run_process(main: Coroutine[Any, Any, None]) -> bool:
+    """Run `main` until it returns, or until Ctrl-C or SIGTERM cancels it. Return whether it finished."""
 
     async def supervised() -> None:
         task = asyncio.ensure_future(main)
@@ -26,3 +26,5 @@ def run_process(main: Coroutine[Any, Any, None]) -> None:
     configure_logging()
     with suppress(asyncio.CancelledError):
         asyncio.run(supervised())
+        return True
+    return False

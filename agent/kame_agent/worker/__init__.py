@@ -12,9 +12,9 @@ from livekit.agents import AgentServer, JobRequest
 from livekit.agents.utils.aio import cancel_and_wait
 
 from kame_agent.call import CallOptions
+from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.settings import Settings
 from kame_agent.transports.livekit import STATE_ATTRIBUTE
-from kame_agent.worker.access import LiveKitAccess
 from kame_agent.worker.health import AgentHealth
 from kame_agent.worker.job import start_job
 from kame_engine.client import EngineClient

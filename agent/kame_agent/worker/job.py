@@ -1,10 +1,8 @@
 """One room's call, from dispatch to leaving. It runs in a process of its own."""
 
 import asyncio
-import json
 import logging
 from contextlib import suppress
-from dataclasses import replace
 
 from livekit import api, rtc
 from livekit.agents import AutoSubscribe, JobContext
@@ -14,6 +12,7 @@ from livekit.agents.utils.aio import cancel_and_wait
 from kame_agent.call import Call, CallOptions
 from kame_agent.transports.livekit import RoomTransport
 from kame_agent.worker.commands import Commands
+from kame_agent.worker.metadata import with_metadata
 from kame_engine.client import EngineClient
 from kame_engine.errors import CallError
 
@@ -39,20 +38,6 @@ async def start_job(engine: EngineClient, options: CallOptions, allow_hints: boo
     job.room.on("disconnected", lambda _: attending.cancel())
     job.add_shutdown_callback(lambda: cancel_and_wait(attending))
     attending.add_done_callback(lambda _: job.shutdown("the call is over"))
-
-
-def with_metadata(options: CallOptions, metadata: str) -> CallOptions:
-    """Apply a dispatch's `{"instructions", "greeting"}`. Other keys are the application's own."""
-    try:
-        record = json.loads(metadata.strip() or "{}")
-    except (ValueError, RecursionError):
-        record = None
-    if isinstance(record, dict):
-        given = {name: record[name] for name in ("instructions", "greeting") if record.get(name) is not None}
-        if all(isinstance(value, str) for value in given.values()):
-            return replace(options, **given)
-    log.warning('Ignoring the dispatch metadata, which must be JSON like {"instructions": "...", "greeting": "..."}.')
-    return options
 
 
 async def _attend(job: JobContext, engine: EngineClient, options: CallOptions, commands: Commands) -> None:

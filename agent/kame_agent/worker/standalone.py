@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
+from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.oracle.setup import call_options, start_oracle
 from kame_agent.settings import Settings
 from kame_agent.worker import run_agent
-from kame_agent.worker.access import LiveKitAccess
 from kame_agent.worker.health import POLL_SECONDS, AgentHealth
 from kame_engine.client import EngineClient
 from kame_engine.protocol import Capabilities

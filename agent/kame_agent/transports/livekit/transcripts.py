@@ -31,7 +31,8 @@ class Transcripts:
 
     async def _append(self, update: TranscriptUpdate, text: str, agent: Talker) -> None:
         """The agent's segment is one stream, written as it grows."""
-        stream, written = self._streams.pop(update.segment_id, None) or (await self._open(update, agent), 0)
+        stream, written = self._streams.pop(update.segment_id, (None, 0))
+        stream = stream or await self._open(update, agent)
         if len(text) > written:
             await stream.write(text[written:])
         if update.final:

@@ -1,18 +1,21 @@
 """The address and keys of a LiveKit server, and whether they work."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Self
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-from livekit import api
+from google.protobuf.message import DecodeError
+from livekit.api import ListRoomsRequest, LiveKitAPI, TwirpError
 from yarl import URL
 
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
 from kame_engine.serving.network import is_loopback
 
-CHECK_SECONDS = 10
+REQUEST_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -45,21 +48,28 @@ class LiveKitAccess:
         host = URL(self.url).host or ""
         return None if is_loopback(host) or proxy_bypass(host) else getproxies().get("https", getproxies().get("http"))
 
+    @asynccontextmanager
+    async def api(self) -> AsyncIterator[LiveKitAPI]:
+        async with aiohttp.ClientSession(proxy=self.proxy, timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)) as session:
+            yield LiveKitAPI(self.url, self.key, self.secret, session=session, failover=False)
+
     async def check(self) -> None:
         """One request, because a worker with a wrong key or address only retries."""
-        async with aiohttp.ClientSession(proxy=self.proxy, timeout=aiohttp.ClientTimeout(CHECK_SECONDS)) as session:
-            try:
-                livekit = api.LiveKitAPI(self.url, self.key, self.secret, session=session, failover=False)
-                await livekit.room.list_rooms(api.ListRoomsRequest(names=["kame-check"]))
-            except (api.TwirpError, aiohttp.ClientResponseError) as error:
-                if error.status in (401, 403):
-                    raise KameError(
-                        f"LiveKit at {self.url} refused the keys. Check LIVEKIT_API_KEY and LIVEKIT_API_SECRET."
-                    ) from None
+        try:
+            async with self.api() as livekit:
+                await livekit.room.list_rooms(ListRoomsRequest(names=["kame-check"]))
+        except (TwirpError, aiohttp.ClientResponseError) as error:
+            if error.status in (401, 403):
                 raise KameError(
-                    f"{self.url} does not answer as a LiveKit server (HTTP {error.status}). Check LIVEKIT_URL."
+                    f"LiveKit at {self.url} refused the keys. Check LIVEKIT_API_KEY and LIVEKIT_API_SECRET."
                 ) from None
-            except (aiohttp.ClientError, OSError):
-                raise KameError(
-                    f"Can't reach LiveKit at {self.url}. Check LIVEKIT_URL, and that the server is running."
-                ) from None
+            raise self._not_livekit() from None
+        except (DecodeError, ValueError):
+            raise self._not_livekit() from None
+        except (aiohttp.ClientError, OSError):
+            raise KameError(
+                f"Can't reach LiveKit at {self.url}. Check LIVEKIT_URL, and that the server is running."
+            ) from None
+
+    def _not_livekit(self) -> KameError:
+        return KameError(f"{self.url} does not answer as a LiveKit server. Check LIVEKIT_URL.")

@@ -1,0 +1,1 @@
+"""Recordings in, audio and transcripts out: what `kame run` does."""

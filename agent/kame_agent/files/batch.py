@@ -1,0 +1,118 @@
+"""Runs recordings through one speaker, a Call each, as many at once as it has slots."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+from kame_agent.call import Call, CallOptions
+from kame_agent.files.display import ProgressBar, print_error, print_transcript
+from kame_agent.files.plan import Job, prepare_folders
+from kame_agent.files.reader import measure
+from kame_agent.files.results import Results
+from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.settings import Settings
+from kame_agent.speakers.host import POLL_SECONDS, start_speaker
+from kame_agent.transports.file import FileTransport, Script
+from kame_engine.client import EngineClient
+from kame_engine.errors import CallError, KameError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BATCH = 16
+LAST_WORDS_SECONDS = 2
+
+
+class Batch:
+    """A file that fails is reported at once and the others go on; `run` raises at the end if any did."""
+
+    def __init__(self, settings: Settings, jobs: Sequence[Job], script: Script) -> None:
+        self._settings = settings
+        self._jobs = jobs
+        self._script = script
+        self._failures = 0
+
+    async def run(self, scripted: bool) -> None:
+        """`scripted` says that there is a hints file, even an empty one, in place of the oracle."""
+        seconds = {}
+        for job in self._jobs:
+            try:
+                seconds[job] = await asyncio.to_thread(measure, job.recording) + self._script.usual_padding
+            except KameError as error:
+                self._fail(error)
+        if seconds:
+            prepare_folders(list(seconds))
+            await self._run_on_speaker(seconds, scripted)
+        if self._failures:
+            raise KameError(f"{self._failures} of {len(self._jobs)} files failed; see above.")
+
+    async def _run_on_speaker(self, seconds: dict[Job, float], scripted: bool) -> None:
+        at_once = min(len(seconds), self._settings.max_calls or DEFAULT_BATCH)
+        settings = self._settings.model_copy(update={"max_calls": at_once})
+        async with start_speaker(settings, live=False) as speaker:
+            status = await speaker.ready()
+            assert status.capabilities
+            if self._script.hints and not status.capabilities.oracle:
+                log.warning("%s has no oracle stream, so the hints have no effect.", status.capabilities.model)
+            async with start_oracle(settings, status.capabilities, recording=True, scripted=scripted) as oracle:
+                try:
+                    await self._share_out(
+                        seconds, status.total, speaker.client, call_options(settings, oracle, live=False)
+                    )
+                except CallError:
+                    with suppress(TimeoutError):  # If the speaker has died, it knows why.
+                        await asyncio.wait_for(speaker.child.failure(), LAST_WORDS_SECONDS)
+                    raise
+
+    async def _share_out(
+        self, seconds: dict[Job, float], slots: int, engine: EngineClient, options: CallOptions
+    ) -> None:
+        # Longest first, so that the batch does not end with one long file running alone.
+        waiting = iter(sorted(seconds, key=seconds.__getitem__, reverse=True))
+        with ProgressBar.show(seconds) as bar:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    for _ in range(slots):
+                        tasks.create_task(self._work_through(waiting, engine, options, bar))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+
+    async def _work_through(
+        self, waiting: Iterator[Job], engine: EngineClient, options: CallOptions, bar: ProgressBar
+    ) -> None:
+        for job in waiting:
+            try:
+                await self._converse(job, engine, options, bar)
+            except CallError:
+                raise  # The engine's fault, not the file's.
+            except KameError as error:
+                self._fail(error)
+            bar.finish(job)
+
+    async def _converse(self, job: Job, engine: EngineClient, options: CallOptions, bar: ProgressBar) -> None:
+        real_time = bool(options.oracle and options.oracle.stt)
+        with Results.open(job) as results:
+            async with AsyncExitStack() as stack:
+                call = await _open_call(stack, engine, options)
+                on_frame = partial(bar.advance, job)
+                await call.run(FileTransport(job.recording, self._script, call, results, real_time, on_frame))
+        if job.transcript is None:
+            print_transcript(job, results.segments)
+
+    def _fail(self, error: KameError) -> None:
+        if len(self._jobs) == 1:
+            raise error
+        self._failures += 1
+        print_error(error)
+
+
+async def _open_call(stack: AsyncExitStack, engine: EngineClient, options: CallOptions) -> Call:
+    while True:
+        try:
+            return await stack.enter_async_context(Call.open(engine, options))
+        except CallError as error:
+            # The slot of a file that has just failed comes back a moment after its connection closes.
+            if error.code != "full":
+                raise
+        await asyncio.sleep(POLL_SECONDS)

@@ -1,0 +1,42 @@
+"""A dispatch's metadata, which sets one call's options."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+
+from kame_agent.call import CallOptions
+from kame_engine.errors import CallError
+from kame_engine.protocol import from_json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    instructions: str | None = None
+    greeting: str | None = None
+    temperature: float | None = None
+
+
+def with_metadata(options: CallOptions, metadata: str) -> CallOptions:
+    """Other keys are the application's own. Metadata that can't be read is no reason to drop a call."""
+    try:
+        record = json.loads(metadata.strip() or "{}")
+        if isinstance(record, dict):
+            record.pop("version", None)  # The application's, not the engine protocol's.
+        return _applied(from_json(Metadata, record), options)
+    except (ValueError, RecursionError, CallError) as error:
+        reason = error if isinstance(error, CallError) else "It is not JSON."
+        log.warning('Ignoring the dispatch metadata. %s Give it as {"instructions": "...", "greeting": "..."}', reason)
+        return options
+
+
+def _applied(metadata: Metadata, options: CallOptions) -> CallOptions:
+    if metadata.instructions is not None:
+        options = replace(options, instructions=metadata.instructions)
+    if metadata.greeting is not None:
+        options = replace(options, greeting=metadata.greeting)
+    if (temperature := metadata.temperature) is not None:
+        sampling = replace(options.sampling, temperature=temperature, text_temperature=temperature)
+        options = replace(options, sampling=sampling)
+    return options
