@@ -24,5 +24,7 @@ class ModelOptions:
     context: int | None = None
     sink_frames: int = 0
     max_calls: int | None = None
+    reserve_bytes: int = 0
+    """Device memory to leave for other programs."""
     live: bool = True
     """False for recordings: no time limit applies, and `max_calls` is a wish that memory may cut."""
