@@ -1,8 +1,23 @@
 """Shared by every test. It imports little, so that the engine's tests run on a host with only the engine's packages."""
 
 import os
+import shutil
 
 import pytest
+
+# Triton decides when it is imported whether kernels run in its interpreter.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("This needs a CUDA GPU.")
+    if item.get_closest_marker("weights") and not os.environ.get("KAME_TEST_MODEL"):
+        pytest.skip("Set KAME_TEST_MODEL to a trained checkpoint's folder or hub name.")
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,67 @@
+"""The one transformer behind the temporal model, the depth model and both halves of Mimi."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional
+
+from kame_engine.model.builder import Builder
+from kame_engine.model.config import TransformerConfig
+from kame_engine.model.linear import Linear
+
+Attend = Callable[[int, Tensor], Tensor]
+"""Given a layer's number and its [rows, 3 * dim] queries, keys and values, gives [rows, dim]."""
+
+
+class Norm:
+    def __init__(self, config: TransformerConfig, build: Builder, name: str) -> None:
+        self._kernels = build.kernels
+        self._epsilon = config.epsilon
+        if config.rms:
+            self._weight, self._bias = build.exact(f"{name}.alpha", 1, 1, config.dim).view(-1), None
+        else:
+            self._weight, self._bias = (build.exact(f"{name}.{part}", config.dim) for part in ("weight", "bias"))
+
+    def __call__(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The residual stream with `update` added, and its normalised form."""
+        return self._kernels.add_norm(x, update, self._weight, self._bias, self._epsilon)
+
+
+class Layer:
+    def __init__(self, config: TransformerConfig, build: Builder, name: str, weight_set: int | None) -> None:
+        dim, hidden = config.dim, config.hidden
+
+        def output(layer: str, inputs: int, block: int) -> Linear:
+            if not config.layer_scale:
+                return build.linear(f"{name}.{layer}", dim, inputs)
+            scale = build.exact(f"{name}.layer_scale_{block}.scale", dim)
+            return build.dense(build.matrix(f"{name}.{layer}", dim, inputs).mul_(scale[:, None]))
+
+        self.attention_norm = Norm(config, build, f"{name}.norm1")
+        self.qkv = build.linear(f"{name}.self_attn.in_projs.{weight_set or 0}", 3 * dim, dim)
+        self.attention_out = output(f"self_attn.out_projs.{weight_set or 0}", dim, 1)
+        self.feedforward_norm = Norm(config, build, f"{name}.norm2")
+        if config.gated:
+            gating = "gating" if weight_set is None else f"gating.{weight_set}"
+            self.up = build.linear(f"{name}.{gating}.linear_in", 2 * hidden, dim)
+            self.down = output(f"{gating}.linear_out", hidden, 2)
+        else:
+            self.up = build.linear(f"{name}.linear1", hidden, dim)
+            self.down = output("linear2", hidden, 2)
+
+
+class Transformer:
+    def __init__(self, config: TransformerConfig, build: Builder, name: str, weight_set: int | None = None) -> None:
+        self._layers = [Layer(config, build, f"{name}.layers.{index}", weight_set) for index in range(config.layers)]
+        self._gated = config.gated
+        self._kernels = build.kernels
+
+    def __call__(self, x: Tensor, update: Tensor | None, attend: Attend) -> tuple[Tensor, Tensor]:
+        """Input and output are each the sum of two tensors, since a norm does the addition for free."""
+        activation = self._kernels.gate if self._gated else functional.gelu
+        for index, layer in enumerate(self._layers):
+            x, normed = layer.attention_norm(x, update)
+            x, normed = layer.feedforward_norm(x, layer.attention_out(attend(index, layer.qkv(normed))))
+            update = layer.down(activation(layer.up(normed)))
+        assert update is not None
+        return x, update

@@ -1,0 +1,50 @@
+"""Choosing a device, and what it can hold."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from kame_engine.errors import KameError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise KameError(f"The engine can't run on {name!r}. Give --device cpu, cuda or cuda:N.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise KameError(
+            f"There is no {device}: PyTorch sees {torch.cuda.device_count()} CUDA devices. "
+            "Check the driver with nvidia-smi, or give --device cpu."
+        )
+    return torch.device("cuda", device.index or 0)
+
+
+def usual_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def device_name(device: torch.device) -> str:
+    return "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    available = psutil.virtual_memory().available
+    try:
+        # In a container, the host's free memory is not ours.
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(available, limit - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):
+        return available

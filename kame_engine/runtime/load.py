@@ -1,0 +1,141 @@
+"""From options to a warmed-up speaker."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from kame_engine.checkpoint import seeded
+from kame_engine.checkpoint.published import PublishedCheckpoint
+from kame_engine.checkpoint.source import Checkpoint, Contents
+from kame_engine.errors import KameError
+from kame_engine.frames import FRAME_SECONDS
+from kame_engine.kernels import Kernels, triton_kernels
+from kame_engine.model.builder import Builder
+from kame_engine.model.generator import Generator
+from kame_engine.model.lm import LanguageModel
+from kame_engine.model.mimi import Mimi
+from kame_engine.options import ModelOptions
+from kame_engine.protocol import Capabilities, Progress
+from kame_engine.runtime.devices import choose_device, device_name, free_bytes
+from kame_engine.runtime.plan import GIB, DoesNotFit, Plan, make_plan
+from kame_engine.runtime.runner import Runner, on_device
+from kame_engine.runtime.speaker import ModelSpeaker
+from kame_engine.runtime.step import Step
+from kame_engine.runtime.warmup import Rehearsal
+
+log = logging.getLogger(__name__)
+
+MOST_CALLS = {"cpu": 32, "cuda": 256}
+"""Unless `max_calls` asks for more."""
+_ONE_THREAD_BELOW_BYTES = 16 << 20
+
+Report = Callable[[Progress], None]
+
+
+def _ignore(progress: Progress) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A checkpoint and the form that it will take on its device. No weights have been fetched yet."""
+
+    options: ModelOptions
+    checkpoint: Checkpoint
+    plan: Plan
+
+    @classmethod
+    def draw(cls, options: ModelOptions, report: Report = _ignore) -> "Blueprint":
+        device = choose_device(options.device)
+        checkpoint: Checkpoint
+        if options.model.startswith(seeded.PREFIX):
+            parts = (options.moshi_weight, options.mimi_weight, options.tokenizer, options.config_path)
+            if any(parts) or options.lora_weight:
+                raise KameError(f"{options.model} takes no files. Give a folder or a hub name as --model.")
+            checkpoint = seeded.SeededCheckpoint(options.model, device)
+        else:
+            checkpoint = PublishedCheckpoint(options, report)
+        return cls(options, checkpoint, make_plan(checkpoint, options, device, free_bytes(device)))
+
+    def build(self, contents: Contents, kernels: Kernels | None = None) -> tuple[Mimi, Generator]:
+        plan = self.plan
+        kernels = kernels or _kernels_for(plan.device)
+        builder = Builder(
+            contents.lm, plan.device, plan.dtype, kernels, plan.int8_weights, contents.adapter, self.options.fuse_lora
+        )
+        generator = Generator(LanguageModel(plan.lm, builder), plan.cache, plan.guidance)
+        mimi = Mimi(plan.mimi, plan.lm.codebooks, Builder(contents.mimi, plan.device, torch.float32, kernels))
+        if plan.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return mimi, generator
+
+
+def load_model(options: ModelOptions, report: Report = _ignore) -> ModelSpeaker:
+    """Fetch, check, load and warm up a model, for `Engine` to step. Raises `KameError` for what a user can mend."""
+    blueprint = Blueprint.draw(options, report)
+    plan = blueprint.plan
+    if plan.notice:
+        log.warning("%s", plan.notice)
+    contents = blueprint.checkpoint.open()
+    if plan.device.type == "cpu" and plan.weight_bytes < _ONE_THREAD_BELOW_BYTES:
+        torch.set_num_threads(1)  # Waking a second thread would cost more than any product here.
+    log.info(
+        "Loading %s on %s: %.2f GiB of weights, and %.2f GiB for each call",
+        *(options.model, device_name(plan.device), plan.weight_bytes / GIB, plan.bytes_per_call / GIB),
+    )
+    try:
+        with on_device(plan.device):
+            report(Progress(f"Loading {options.model}"))
+            mimi, generator = blueprint.build(contents)
+            report(Progress("Warming up"))
+            slots = min(plan.calls_in_memory, options.max_calls or MOST_CALLS[plan.device.type])
+            runner = Runner(Step(mimi, generator, slots))
+            slots = _warm_up(runner, options)
+    except torch.OutOfMemoryError:
+        raise KameError(
+            f"{device_name(plan.device)} ran out of memory. Stop other programs on it, or lower --max-calls."
+        ) from None
+    capabilities = Capabilities(options.model, "duplex", generator.model.has_oracle, plan.lm.first_output_step - 1)
+    return ModelSpeaker(runner, contents.tokenizer, blueprint.checkpoint.generation, capabilities, slots)
+
+
+def gpu_shortfall(options: ModelOptions) -> str | None:
+    """Why no GPU can run the model, or None if one can, in int8 if need be."""
+    if choose_device(options.device).type != "cuda":
+        return "--device is cpu." if options.device else "PyTorch sees no CUDA GPU."
+    try:
+        Blueprint.draw(options)
+    except DoesNotFit as error:
+        return str(error)
+    return None
+
+
+def _kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        try:
+            return triton_kernels()
+        except ImportError:
+            log.warning("Triton is not installed, so the step runs without kernels or CUDA graphs, and much slower")
+    return Kernels()
+
+
+def _warm_up(runner: Runner, options: ModelOptions) -> int:
+    """Returns how many calls to admit."""
+    rehearsal, slots = Rehearsal(runner), runner.step.slots
+    if options.live or runner.step.device.type == "cuda":
+        rehearsal.prepare()
+    if not options.live:
+        return slots
+    calls = options.max_calls or rehearsal.calls_in_time()
+    seconds = rehearsal.seconds(calls)
+    limit = "--max-calls" if options.max_calls else "step time" if calls < slots else "memory and the default limit"
+    log.info("Capacity is %d, set by %s; a step of that many full calls takes %.0f ms", calls, limit, 1e3 * seconds)
+    if seconds > FRAME_SECONDS:
+        log.warning(
+            "This is slower than real time (%.0f ms for each 80 ms of audio), so live calls will break up. %s",
+            1e3 * seconds,
+            "Lower --max-calls." if calls > 1 else "Use a faster GPU, or --model cpu.",
+        )
+    return calls
