@@ -112,6 +112,8 @@ class Hint:
     text: str
     done: bool = True
     frame: int | None = None
+    hold: bool = False
+    """For a cascade: get it ready but keep silent, or pause, until this `id` comes again without `hold`."""
 
     def __post_init__(self) -> None:
         require(0 < len(self.id) <= 128, "A hint's id must have 1 to 128 characters.")

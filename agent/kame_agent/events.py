@@ -16,6 +16,7 @@ class TranscriptUpdate:
     final: bool
     start: float
     end: float
+    typed: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -1,8 +1,50 @@
-"""What a Call needs to know to make its oracle."""
+"""The oracle as a Call sees it, without the framework, which takes seconds to import."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from livekit.agents.llm import LLM
+    from livekit.agents.stt import STT
+
+ToolSource = str | Callable[..., Any]
+"""A tool, a plain function, or the name of a module or file of tools."""
+
+
+@dataclass(frozen=True)
+class Provider:
+    kind: str
+    """`local`, `openai`, `google` or `deepgram`."""
+    model: str | None = None
+    url: str | None = None
+    key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class OracleConfig:
+    """With providers and tools given by name, it can be pickled."""
+
+    stt: "Provider | STT | None" = None
+    llm: "Provider | LLM | None" = None
+    tools: tuple[ToolSource, ...] = ()
     language: str = "en"
+    timezone: str | None = None
+    timeout: float = 10
+    """Seconds without progress after which a provider has stalled."""
+    history_chars: int = 8_000
+
+    def preload(self) -> None:
+        """Import what a call will need, which takes seconds. Plugins need this to be on the main thread."""
+        from kame_agent.oracle.tandem import preload
+
+        preload(self)
+
+
+@dataclass
+class Usage:
+    """One call's use of the LLM. The tokens of a request that was cancelled are estimated from its characters."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0

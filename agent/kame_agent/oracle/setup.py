@@ -1,12 +1,35 @@
 """Chooses a host's recogniser and LLM, starts what they need, and gives each call its options."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from kame_agent.call import CallOptions
-from kame_agent.oracle.config import OracleConfig
+from kame_agent.local.catalog import SMALL_LLM
+from kame_agent.oracle.config import OracleConfig, Provider, ToolSource
 from kame_agent.settings import Settings
+from kame_engine.errors import KameError
 from kame_engine.protocol import Capabilities, Progress
+
+log = logging.getLogger(__name__)
+
+LOCAL_TIMEOUT = 30
+CPU_HISTORY_CHARS = 1_200
+"""A CPU reads the history again for every turn."""
+
+
+def choose_providers(
+    settings: Settings, capabilities: Capabilities, recording: bool = False, scripted: bool = False
+) -> tuple[Provider | None, Provider | None]:
+    """The recogniser and the LLM: what the settings name, or else what suits the speaker."""
+    untrained = capabilities.model.startswith("random:")
+    quiet = capabilities.kind == "echo" or (recording and (scripted or untrained or not capabilities.oracle))
+    llm = None
+    if capabilities.oracle:
+        unused = quiet or (recording and settings.stt == "none")
+        llm = settings.provider("llm", off_by_default=unused)
+    return settings.provider("stt", off_by_default=quiet and not llm), llm
 
 
 @asynccontextmanager
@@ -17,9 +40,48 @@ async def start_oracle(
     recording: bool = False,
     scripted: bool = False,
     report: Callable[[Progress], None] | None = None,
+    tools: Sequence[ToolSource] = (),
 ) -> AsyncIterator[OracleConfig | None]:
     """Enter once per host. `recording` means `kame run`, and `scripted` that it has hints of its own."""
-    yield None
+    stt, llm = choose_providers(settings, capabilities, recording, scripted)
+    sources = (*settings.tools, *tools)
+    if sources and settings.llm == "none":
+        raise KameError("Tools need an LLM to call them. Leave out --llm none, or --tools.")
+    if not capabilities.oracle and (stt or settings.llm not in (None, "none")):
+        log.info("%s takes no hints, so no LLM is used.", capabilities.model)
+    if not stt and not llm:
+        yield None
+        return
+
+    from kame_agent.local.host import start_local
+    from kame_agent.local.store import Kind
+    from kame_agent.oracle.probe import checked_llm, checked_stt
+
+    config = OracleConfig(stt, llm, sources if llm else (), settings.language, settings.timezone)
+    config.preload()
+    _check_confirmations(config)
+    chosen: dict[Kind, Provider] = {}
+    if stt:
+        chosen["stt"] = stt if stt.kind == "local" else await checked_stt(_announced(stt, "audio"), settings.language)
+    if llm:
+        chosen["llm"] = llm if llm.kind == "local" else await checked_llm(_announced(llm, "text"), bool(config.tools))
+    if llm and llm.kind == "openai" and not settings.llm and not settings.llm_base_url:
+        log.info("OpenAI is used because OPENAI_API_KEY is set. To keep text on this machine: --llm local")
+    places = dict.fromkeys(chosen, "remote")
+    async with AsyncExitStack() as stack:
+        if wanted := {kind: provider for kind, provider in chosen.items() if provider.kind == "local"}:
+            config = replace(config, timeout=LOCAL_TIMEOUT)
+            starting = start_local(settings, wanted, bool(config.tools), report or (lambda progress: None))
+            for kind, model in (await stack.enter_async_context(starting)).items():
+                chosen[kind], places[kind] = model.provider, "on the GPU" if model.on_gpu else "on the CPU"
+        for kind, provider in chosen.items():
+            log.info("%s: %s, %s", "Recogniser" if kind == "stt" else "LLM", provider.model, places[kind])
+        if llm and chosen["llm"].model == SMALL_LLM:
+            log.info("That LLM is small, and often wrong. For a far better one, put OPENAI_API_KEY=... in .env")
+        if places.get("llm") == "on the CPU":
+            config = replace(config, history_chars=CPU_HISTORY_CHARS)
+        timeout = settings.provider_timeout or config.timeout
+        yield replace(config, stt=chosen.get("stt"), llm=chosen.get("llm"), timeout=timeout)
 
 
 def call_options(
@@ -28,3 +90,22 @@ def call_options(
     """`loopback` says that only this machine's users can call, who see drafts unless the settings hide them."""
     show_drafts = settings.drafts == "show" if settings.drafts else loopback
     return CallOptions(settings.sampling(), live, settings.instructions, settings.greeting, oracle, show_drafts)
+
+
+def _announced(provider: Provider, what: str) -> Provider:
+    from kame_agent.oracle.providers import destination
+
+    log.info("The conversation's %s is sent to %s.", what, destination(provider))
+    return provider
+
+
+def _check_confirmations(config: OracleConfig) -> None:
+    from kame_agent.oracle.words import CONFIRMING_LANGUAGES
+    from kame_agent.tools import load_tools, read_back_of
+
+    confirming = [name for name, tool in load_tools(config.tools).items() if read_back_of(tool)]
+    if confirming and config.language.partition("-")[0] not in CONFIRMING_LANGUAGES:
+        raise KameError(
+            f"The tool {confirming[0]} needs a yes, which is recognised only in {', '.join(CONFIRMING_LANGUAGES)}."
+            " Change --language, or have the instructions ask in place of @confirm."
+        )

@@ -1,18 +1,74 @@
-"""Builds the speaker that the settings name."""
+"""Builds the speaker that the settings name, or the best one for this machine."""
 
+import logging
+import os
+import shutil
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 
+from kame_agent.local import catalog
 from kame_agent.settings import Settings
 from kame_agent.speakers.echo import EchoSpeaker
-from kame_engine.options import DEFAULT_MODEL
+from kame_engine.options import DEFAULT_MODEL, ModelOptions
 from kame_engine.protocol import Progress
 from kame_engine.speaker import Speaker
 
+log = logging.getLogger(__name__)
 
-def build_speaker(settings: Settings, live: bool, report: Callable[[Progress], None]) -> Speaker:
-    model = settings.model_name or DEFAULT_MODEL
+KAME_BYTES = 20 * catalog.GIB
+"""What the 7B model takes with a call or two. The local models get a share only of what is left."""
+
+
+def build_speaker(
+    settings: Settings, live: bool, report: Callable[[Progress], None], beside_oracle: bool = False
+) -> Speaker:
+    """`beside_oracle` says that this host's local models will want some of the same GPU."""
+    model = settings.model_name or _default_model(settings, live)
     if model == "echo":
         return EchoSpeaker(settings.max_calls)
+    if model == "cpu":
+        from kame_agent.speakers.cascade import CascadeSpeaker
+        from kame_agent.speakers.voice import Voice
+
+        voice = Voice(settings.voice, settings.language, report)
+        log.info(
+            "The CPU voice (%s) is a cascade, not KAME: it reads out the LLM's answer after each turn.", voice.name
+        )
+        return CascadeSpeaker(voice.speak, settings.max_calls)
     from kame_engine.runtime.load import load_model
 
-    return load_model(settings.model_options(model, live), report)
+    options = settings.model_options(model, live)
+    return load_model(_with_reserve(options, settings) if beside_oracle else options, report)
+
+
+def _default_model(settings: Settings, live: bool) -> str:
+    if settings.moshi_weight or settings.config_path or settings.lora_weight:
+        return DEFAULT_MODEL  # These change that model, so it is the one that is meant.
+    if settings.device == "cpu":
+        shortfall: str | None = "--device is cpu."
+    elif not settings.device and not _may_have_gpu():
+        shortfall = "This machine has no CUDA GPU."
+    else:
+        from kame_engine.runtime.load import gpu_shortfall
+
+        shortfall = gpu_shortfall(settings.model_options(DEFAULT_MODEL, live))
+    if shortfall:
+        log.info("Using --model cpu in place of %s. %s", DEFAULT_MODEL, shortfall)
+        return "cpu"
+    log.info("Using --model %s, since the GPU fits it.", DEFAULT_MODEL)
+    return DEFAULT_MODEL
+
+
+def _may_have_gpu() -> bool:
+    """Asking torch would cost the CPU voice seconds, and hundreds of megabytes for good."""
+    drivers = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+    return sys.platform != "darwin" and bool(shutil.which("nvidia-smi") or any(map(os.path.exists, drivers)))
+
+
+def _with_reserve(options: ModelOptions, settings: Settings) -> ModelOptions:
+    providers = (settings.provider("stt"), settings.provider("llm"))
+    stt, llm = (provider is not None and provider.kind == "local" for provider in providers)
+    if (spare := catalog.free_gpu_bytes(settings) - KAME_BYTES) <= 0 or not catalog.find_cublas():
+        return options
+    return replace(options, reserve_bytes=catalog.best_tier(spare, stt, llm).gpu_bytes(stt, llm))

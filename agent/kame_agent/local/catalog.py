@@ -1,0 +1,68 @@
+"""Which local models suit this machine. Finding out takes no CUDA context, and no torch."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from kame_agent.settings import Settings
+
+GIB = 2**30
+SMALL_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CUBLAS = "cublas64_12.dll" if sys.platform == "win32" else "libcublas.so.12"
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Default models, with the GPU memory that each takes in int8, working space included."""
+
+    stt: str
+    llm: str
+    stt_bytes: int = 0
+    llm_bytes: int = 0
+
+    def gpu_bytes(self, stt: bool, llm: bool) -> int:
+        return stt * self.stt_bytes + llm * self.llm_bytes
+
+
+CPU_TIER = Tier("openai/whisper-base", SMALL_LLM)
+GPU_TIERS = (
+    Tier("openai/whisper-large-v3-turbo", "Qwen/Qwen3-4B-Instruct-2507", 2 * GIB, 7 * GIB),
+    Tier("openai/whisper-small", "Qwen/Qwen2.5-1.5B-Instruct", GIB, 3 * GIB),
+)
+
+
+def best_tier(gpu_budget: int, stt: bool, llm: bool) -> Tier:
+    """The best defaults within `gpu_budget` bytes, for whichever of the two models are wanted."""
+    return next((tier for tier in GPU_TIERS if 0 < tier.gpu_bytes(stt, llm) <= gpu_budget), CPU_TIER)
+
+
+def gpu_index(device: str | None) -> int:
+    number = (device or "").partition(":")[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def free_gpu_bytes(settings: Settings) -> int:
+    """Free memory on the NVIDIA GPU that the local models may use, or 0 without one."""
+    if (settings.local_device or settings.device) == "cpu":
+        return 0
+    index, visible = gpu_index(settings.device), os.environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        name = str(index) if visible is None else visible.split(",")[index]
+        query = ["nvidia-smi", f"--id={name}", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+        return int(subprocess.run(query, capture_output=True, check=True, timeout=10).stdout) * 2**20 if name else 0
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        return 0
+
+
+def find_cublas() -> str | None:
+    """CTranslate2 is built for CUDA 12, whatever torch brings. This is that cuBLAS, from the system or from a wheel."""
+    wheels = (os.path.join(root, "nvidia", "cublas", folder, CUBLAS) for root in sys.path for folder in ("lib", "bin"))
+    for candidate in (CUBLAS, *filter(os.path.exists, wheels)):
+        try:
+            ctypes.CDLL(candidate)
+        except OSError:
+            continue
+        return candidate
+    return None

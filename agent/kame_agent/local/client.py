@@ -1,0 +1,102 @@
+"""The local models, as livekit-agents' recogniser and LLM."""
+
+import json
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+import aiohttp
+from livekit import rtc
+from livekit.agents import APIConnectionError, APIError, APIStatusError, LanguageCode, llm, stt, utils
+from livekit.agents.types import DEFAULT_API_CONNECT_OPTIONS, APIConnectOptions
+
+from kame_agent.oracle.config import Provider
+
+
+async def _ask(provider: Provider, request: str | bytes) -> AsyncGenerator[dict[str, Any]]:
+    try:
+        async with (
+            aiohttp.ClientSession(headers={"Authorization": f"Bearer {provider.key}"}) as session,
+            session.ws_connect(str(provider.url), timeout=aiohttp.ClientWSTimeout(ws_close=0.1)) as socket,
+        ):
+            await (socket.send_str(request) if isinstance(request, str) else socket.send_bytes(request))
+            async for message in socket:
+                if message.type is not aiohttp.WSMsgType.TEXT:
+                    break
+                if "error" in (answer := message.json()):
+                    raise APIError(answer["error"])
+                yield answer
+                if answer.get("done"):
+                    return
+    except aiohttp.ClientResponseError as error:
+        raise APIStatusError(error.message, status_code=error.status) from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise APIConnectionError("The local models' process can't be reached.") from error
+    raise APIConnectionError("The local models' process stopped.")
+
+
+class LocalSTT(stt.STT):
+    """Takes 16 kHz mono audio, in the language that its process was started with."""
+
+    def __init__(self, provider: Provider, language: str) -> None:
+        super().__init__(capabilities=stt.STTCapabilities(streaming=False, interim_results=False))
+        self._provider = provider
+        self._language = LanguageCode(language)
+
+    async def _recognize_impl(self, buffer: utils.AudioBuffer, **options: Any) -> stt.SpeechEvent:
+        (answer,) = [each async for each in _ask(self._provider, rtc.combine_audio_frames(buffer).data.tobytes())]
+        heard = stt.SpeechData(self._language, answer["text"])
+        return stt.SpeechEvent(stt.SpeechEventType.FINAL_TRANSCRIPT, alternatives=[heard])
+
+
+class LocalLLM(llm.LLM):
+    def __init__(self, provider: Provider) -> None:
+        super().__init__()
+        self._provider = provider
+
+    def chat(
+        self,
+        *,
+        chat_ctx: llm.ChatContext,
+        tools: list[llm.Tool] | None = None,
+        conn_options: APIConnectOptions = DEFAULT_API_CONNECT_OPTIONS,
+        **options: Any,
+    ) -> llm.LLMStream:
+        offered = [] if options.get("tool_choice") == "none" else tools or []
+        return _LocalStream(self, chat_ctx=chat_ctx, tools=offered, conn_options=conn_options)
+
+    async def prime(self, context: llm.ChatContext, tools: list[llm.Tool]) -> None:
+        """Have the model read `context` now, and not when the caller waits. A failure costs only that time."""
+        with suppress(APIError):
+            async for _ in self._ask(context, tools, prime=True):
+                pass
+
+    def _ask(self, context: llm.ChatContext, tools: list[llm.Tool], prime: bool) -> AsyncGenerator[dict[str, Any]]:
+        messages, _ = context.to_provider_format("openai")
+        for message in messages:
+            for call in message.get("tool_calls", ()):  # Chat templates take arguments as objects.
+                with suppress(ValueError):
+                    call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        schemas = llm.ToolContext(tools).parse_function_tools("openai", strict=False)
+        return _ask(self._provider, json.dumps({"messages": messages, "tools": schemas, "prime": prime}))
+
+
+class _LocalStream(llm.LLMStream):
+    _llm: LocalLLM
+
+    async def _run(self) -> None:
+        request_id = uuid.uuid4().hex
+        async with aclosing(self._llm._ask(self._chat_ctx, self._tools, prime=False)) as answers:
+            async for answer in answers:
+                calls = [
+                    llm.FunctionToolCall(call_id=uuid.uuid4().hex, **each) for each in answer.get("tool_calls", ())
+                ]
+                delta = llm.ChoiceDelta(role="assistant", content=answer.get("text"), tool_calls=calls)
+                chunk = llm.ChatChunk(id=request_id, delta=delta)
+                if answer.get("done"):
+                    read, written = answer["prompt_tokens"], answer["completion_tokens"]
+                    chunk.usage = llm.CompletionUsage(
+                        prompt_tokens=read, completion_tokens=written, total_tokens=read + written
+                    )
+                self._event_ch.send_nowait(chunk)

@@ -1,0 +1,136 @@
+"""The child that holds the local models, and serves them to its host's calls on loopback."""
+
+import asyncio
+import ctypes
+import json
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from aiohttp import WSMsgType, web
+
+from kame_agent.children import Announce, run_as_child
+from kame_agent.levels import from_pcm16
+from kame_agent.local.chat import ChatModel
+from kame_agent.local.cores import Cores
+from kame_agent.local.whisper import MAX_SECONDS, RATE, Whisper
+from kame_engine.errors import KameError
+from kame_engine.serving.network import listening, same_secret
+
+# By name, because a child runs this module as __main__.
+log = logging.getLogger("kame_agent.local.server")
+
+ANSWERS_AT_ONCE = 3
+MAX_REQUESTS = 64
+
+_Result = TypeVar("_Result")
+
+
+class LocalModels:
+    """A WebSocket is one request, and closing it abandons the work. Answers are JSON, the last with `done`."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._token = request["token"]
+        self._requests = 0
+        self._recognising = ThreadPoolExecutor(1)
+        # A job that held the cores while it waited for one of the generator's workers would deadlock.
+        self._answering = ThreadPoolExecutor(ANSWERS_AT_ONCE)
+        if request["cublas"]:
+            ctypes.CDLL(request["cublas"])
+        cpu = Cores(shared=False)
+
+        def place(model: dict[str, Any]) -> dict[str, Any]:
+            if model["gpu"] is None:
+                return {"cores": cpu, "compute_type": "int8", "intra_threads": request["threads"]}
+            return {"cores": Cores(shared=True), "compute_type": "int8", "device": "cuda", "device_index": model["gpu"]}
+
+        if stt := request["stt"]:
+            self._whisper = Whisper(Path(stt["folder"]), request["language"], **place(stt))
+            self._whisper.transcribe(np.zeros(RATE, np.float32), threading.Event())
+        if llm := request["llm"]:
+            self._chat = ChatModel(Path(llm["folder"]), inter_threads=ANSWERS_AT_ONCE, **place(llm))
+            opening = [{"role": "system", "content": "Answer in one word."}, {"role": "user", "content": "1 + 1?"}]
+            enough = threading.Event()
+            self._chat.answer(opening, [], lambda text: enough.set(), enough)
+
+    async def handle(self, request: web.Request) -> web.WebSocketResponse:
+        if not same_secret(request.headers.get("Authorization", ""), f"Bearer {self._token}"):
+            raise web.HTTPUnauthorized
+        if self._requests >= MAX_REQUESTS:
+            raise web.HTTPTooManyRequests
+        socket = web.WebSocketResponse(compress=False, timeout=1)
+        await socket.prepare(request)
+        self._requests += 1
+        abandoned = threading.Event()
+        try:
+            message = await socket.receive()
+            if message.type in (WSMsgType.BINARY, WSMsgType.TEXT):
+                answering = asyncio.create_task(self._answer(socket, message.data, abandoned))
+                await socket.receive()
+                abandoned.set()
+                await answering
+        finally:
+            self._requests -= 1
+        return socket
+
+    async def _answer(self, socket: web.WebSocketResponse, data: str | bytes, abandoned: threading.Event) -> None:
+        with suppress(ConnectionError):
+            try:
+                if isinstance(data, str):
+                    result = await self._converse(socket, json.loads(data), abandoned)
+                else:
+                    audio = from_pcm16(np.frombuffer(data, "<i2")[: MAX_SECONDS * RATE])
+                    result = {"text": await _on(self._recognising, lambda: self._whisper.transcribe(audio, abandoned))}
+            except ConnectionError:
+                raise
+            except Exception as error:
+                log.exception("A local model failed")
+                result = {"error": str(error)}
+            await socket.send_json({**result, "done": True})
+
+    async def _converse(
+        self, socket: web.WebSocketResponse, request: dict[str, Any], abandoned: threading.Event
+    ) -> dict[str, Any]:
+        messages, tools = request["messages"], request["tools"]
+        if request["prime"]:
+            await _on(self._answering, lambda: self._chat.prime(messages, tools))
+            return {}
+        loop = asyncio.get_running_loop()
+        pieces: asyncio.Queue[str | None] = asyncio.Queue()  # Bounded by the length of an answer.
+
+        def write(text: str) -> None:
+            loop.call_soon_threadsafe(pieces.put_nowait, text)
+
+        answer = _on(self._answering, lambda: self._chat.answer(messages, tools, write, abandoned))
+        answer.add_done_callback(lambda _: pieces.put_nowait(None))
+        while (text := await pieces.get()) is not None:
+            await socket.send_json({"text": text})
+        return await answer
+
+
+def _on(threads: ThreadPoolExecutor, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+    return asyncio.get_running_loop().run_in_executor(threads, work)
+
+
+async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
+    try:
+        models = LocalModels(request)
+    except (RuntimeError, ValueError, OSError) as error:
+        folders = " and ".join(model["folder"] for model in (request["stt"], request["llm"]) if model)
+        raise KameError(
+            f"The local models did not load: {error}. On a GPU, try --local-device cpu; otherwise delete {folders}."
+        ) from None
+    app = web.Application()
+    app.router.add_get("/", models.handle)
+    async with listening(app, "127.0.0.1", request["port"]) as port:
+        announce(f"ws://127.0.0.1:{port}")
+        await asyncio.Future()
+
+
+if __name__ == "__main__":
+    run_as_child(_serve_parent)

@@ -1,0 +1,86 @@
+"""Downloads a model by name, and converts it once into a cache."""
+
+import asyncio
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from huggingface_hub import cached_assets_path, list_repo_files
+
+from kame_agent.children import start_child
+from kame_engine.hub import fetch_file
+from kame_engine.protocol import Progress
+
+VERSION = 1
+MANIFEST = "kame.json"
+"""What a converted model needs besides its weights."""
+MEL_FILTERS = "mel_filters.npy"
+_OPTIONAL_FILES = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
+_INDEX = "model.safetensors.index.json"
+
+Kind = Literal["stt", "llm"]
+Report = Callable[[Progress], None]
+
+
+async def converted(name: str, kind: Kind, report: Report) -> Path:
+    """The folder of a hub model (`name@revision`) or a local one, as CTranslate2 in int8."""
+    target = cached_assets_path("kame", "ctranslate2", f"v{VERSION}") / _cache_name(name, kind)
+    if not target.is_dir():
+        source = Path(name) if Path(name).is_dir() else await _in_thread(name, report)
+        report(Progress(f"Converting {name}, once"))
+        request = {"name": name, "kind": kind, "source": str(source), "target": str(target)}
+        async with start_child("model converter", "kame_agent.local.convert", request):
+            pass
+    return target
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+    return manifest
+
+
+def _cache_name(name: str, kind: Kind) -> str:
+    identity: list[object] = [kind, name]
+    if (folder := Path(name)).is_dir():
+        identity += [(str(file), file.stat().st_mtime_ns) for file in sorted(folder.resolve().iterdir())]
+    return f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)[-60:]}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+
+
+async def _in_thread(name: str, report: Report) -> Path:
+    loop = asyncio.get_running_loop()
+    wanted = True
+
+    def relay(progress: Progress) -> None:
+        if not wanted:
+            raise asyncio.CancelledError  # Or Ctrl-C would wait for the whole download.
+        loop.call_soon_threadsafe(report, progress)
+
+    try:
+        return await asyncio.to_thread(_download, name, relay)
+    finally:
+        wanted = False
+
+
+def _download(name: str, report: Report) -> Path:
+    repo, _, revision = name.partition("@")
+
+    def fetch(filename: str) -> Path:
+        return fetch_file(repo, filename, report, revision or None)
+
+    folder = fetch("config.json").parent
+    fetch("tokenizer.json")
+    try:
+        present = set(list_repo_files(repo, revision=revision or None))
+    except Exception:  # Offline, what was downloaded before will have to do.
+        present = {file.name for file in folder.iterdir()}
+    for filename in sorted(present.intersection(_OPTIONAL_FILES)):
+        fetch(filename)
+    shards = (
+        json.loads(fetch(_INDEX).read_bytes())["weight_map"].values() if _INDEX in present else ["model.safetensors"]
+    )
+    for shard in sorted(set(shards)):
+        fetch(shard)
+    return folder

@@ -1,0 +1,144 @@
+"""Turns the caller's audio into turns."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from livekit.agents import stt
+
+from kame_agent.oracle.activity import WINDOW_SECONDS, Pcm, VoiceActivity, Window, has_pitch, windows_in
+from kame_agent.oracle.batch import BatchTranscriber
+from kame_agent.oracle.faults import Faults
+from kame_agent.oracle.streaming import StreamingTranscriber
+from kame_agent.oracle.words import Words, sounds_unfinished, words_of
+from kame_agent.transcript import new_segment_id
+from kame_engine.frames import Samples
+
+LEAD = windows_in(0.3)
+"""Audio kept from before speech is noticed, which holds its first consonant."""
+END_OF_TURN = windows_in(0.5)
+END_OF_UNFINISHED_TURN = windows_in(1.3)
+CUTTING_IN_SPEECH = windows_in(0.13)
+CUTTING_IN_PITCH = windows_in(0.06)
+MAX_TURN_CHARS = 2_000
+MAX_TURN = windows_in(120)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """`paused` means that the caller has stopped and `text` has all that they said, but they may yet go on."""
+
+    id: str
+    text: str
+    stage: Literal["partial", "paused", "final"]
+    start: float
+    end: float
+
+    @property
+    def final(self) -> bool:
+        return self.stage == "final"
+
+    @property
+    def words(self) -> Words:
+        return words_of(self.text)
+
+
+@dataclass
+class _Utterance:
+    first: int
+    last: int
+    id: str = field(default_factory=new_segment_id)
+    speech: int = 0
+    pitched: int = 0
+    told: Turn | None = None
+
+
+class Listener:
+    """Tells `heard` of each change to a turn. Sound without words is no turn; a final without text withdraws one."""
+
+    def __init__(
+        self, recogniser: stt.STT, faults: Faults, language: str, interval: float, heard: Callable[[Turn], None]
+    ) -> None:
+        self._transcriber = (
+            StreamingTranscriber(recogniser, faults, self._review)
+            if recogniser.capabilities.streaming
+            else BatchTranscriber(recogniser, faults, interval, self._review)
+        )
+        self._activity = VoiceActivity()
+        self._language = language
+        self._heard = heard
+        self._lead: deque[Pcm] = deque(maxlen=LEAD)
+        self._utterance: _Utterance | None = None
+        self._now = self._last_speech = 0
+
+    @property
+    def hearing(self) -> bool:
+        """Whether a sound has begun that may be a turn."""
+        return self._utterance is not None
+
+    @property
+    def cutting_in(self) -> bool:
+        """Whether that sound is a voice, as far as can be told before it is recognised."""
+        if not (utterance := self._utterance):
+            return False
+        return bool(utterance.told) or (utterance.speech >= CUTTING_IN_SPEECH and utterance.pitched >= CUTTING_IN_PITCH)
+
+    @property
+    def quiet_seconds(self) -> float:
+        return 0 if self.hearing else (self._now - self._last_speech) * WINDOW_SECONDS
+
+    async def run(self) -> None:
+        await self._transcriber.run()
+
+    async def aclose(self) -> None:
+        await self._activity.aclose()
+
+    async def hear(self, frame: Samples) -> None:
+        for window in await self._activity.windows(frame):
+            self._now += 1
+            if window.speech:
+                self._note_speech(window)
+            self._transcriber.push(window, self.hearing)
+            if not self.hearing:
+                self._lead.append(window.pcm)
+            self._review()
+
+    def finish(self) -> None:
+        """End an open turn with what is known of it."""
+        if self._utterance:
+            self._tell(self._utterance, "final")
+
+    def _note_speech(self, window: Window) -> None:
+        if not self._utterance:
+            self._utterance = _Utterance(self._now - 1, self._now)
+            self._transcriber.begin(self._lead)
+            self._lead.clear()
+        self._utterance.last = self._last_speech = self._now
+        self._utterance.speech += 1
+        self._utterance.pitched += not self.cutting_in and has_pitch(window.pcm)
+
+    def _review(self) -> None:
+        text = self._transcriber.text
+        if text and not self._utterance:  # A streaming recogniser may hear a voice too soft for the detector.
+            self._utterance = _Utterance(self._now, self._now)
+        if not (utterance := self._utterance):
+            return
+        quiet = self._now - utterance.last
+        if not quiet or not self._transcriber.settled:
+            endless = len(text) >= 2 * MAX_TURN_CHARS or self._now - utterance.first >= 2 * MAX_TURN
+            self._tell(utterance, "final" if endless else "partial")
+            return
+        long = len(text) >= MAX_TURN_CHARS or self._now - utterance.first >= MAX_TURN
+        patience = END_OF_UNFINISHED_TURN if sounds_unfinished(text, self._language) else END_OF_TURN
+        self._tell(utterance, "final" if long or quiet >= patience else "paused")
+
+    def _tell(self, utterance: _Utterance, stage: Literal["partial", "paused", "final"]) -> None:
+        text, told = self._transcriber.text, utterance.told
+        if stage == "final":
+            self._utterance = None
+            self._transcriber.reset()
+        if (text or (told and stage == "final")) and not (told and (told.text, told.stage) == (text, stage)):
+            start, end = (round(window * WINDOW_SECONDS, 2) for window in (utterance.first, utterance.last))
+            utterance.told = Turn(utterance.id, text, stage, start, end)
+            self._heard(utterance.told)

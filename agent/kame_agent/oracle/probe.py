@@ -1,0 +1,97 @@
+"""Finds out at start-up what a remote provider can do, so that no caller has to."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+import aiohttp
+from livekit.agents import function_tool, llm, utils
+from livekit.agents.types import APIConnectOptions
+from yarl import URL
+
+from kame_agent.oracle.config import Provider
+from kame_agent.oracle.faults import explain, is_refusal
+from kame_agent.oracle.providers import build_llm, build_stt
+from kame_engine.errors import KameError
+
+log = logging.getLogger(__name__)
+
+PROBE_SECONDS = 60
+"""A server may have to load its model first."""
+_KEYS = {
+    ("stt", "google"): "GOOGLE_APPLICATION_CREDENTIALS",
+    ("llm", "google"): "GOOGLE_API_KEY",
+    ("stt", "deepgram"): "DEEPGRAM_API_KEY",
+}
+
+
+async def checked_stt(provider: Provider, language: str) -> Provider:
+    """The provider with its model's name, if it can be built."""
+    async with utils.http_context.open():
+        try:
+            async with build_stt(provider, language) as recogniser:
+                return replace(provider, model=provider.model or recogniser.model)
+        except Exception as error:
+            raise _unusable("stt", provider, error) from None
+
+
+async def checked_llm(provider: Provider, needs_tools: bool) -> Provider:
+    """The provider with its model's name, if it can be built and, where it must, can call tools."""
+    if provider.url and not provider.model:
+        provider = replace(provider, model=await _only_model(provider))
+    try:
+        model = build_llm(provider)
+    except Exception as error:
+        raise _unusable("llm", provider, error) from None
+    async with model:
+        if needs_tools:
+            await _require_tools(model)
+        return replace(provider, model=model.model)
+
+
+def _unusable(role: str, provider: Provider, error: Exception) -> KameError:
+    if isinstance(error, KameError):
+        return error
+    key = _KEYS.get((role, provider.kind), "OPENAI_API_KEY")
+    return KameError(f"--{role} {provider.kind} can't start. Check that {key} is set. ({explain(error)})")
+
+
+async def _only_model(provider: Provider) -> str:
+    headers = {"Authorization": f"Bearer {provider.key}"} if provider.key else {}
+    try:
+        async with (
+            aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(10), trust_env=True) as session,
+            session.get(URL(str(provider.url)) / "models", raise_for_status=True) as response,
+        ):
+            names = [str(each["id"]) for each in (await response.json())["data"]]
+    except (aiohttp.ClientError, OSError, ValueError, KeyError, TypeError) as error:
+        raise KameError(
+            f"--llm-base-url gave no list of models ({explain(error)}). Check the address, which usually ends in /v1,"
+            " and KAME_LLM_API_KEY, or name the model in --llm."
+        ) from None
+    if len(names) != 1:
+        raise KameError(f"--llm-base-url serves {len(names)} models. Name one in --llm: {', '.join(names[:12])}")
+    return names[0]
+
+
+async def _require_tools(model: llm.LLM) -> None:
+    @function_tool
+    async def get_weather(city: str) -> None:
+        """Look up the weather in a city."""
+
+    context = llm.ChatContext.empty()
+    context.add_message(role="user", content="Use the get_weather tool to look up the weather in Oslo.")
+    once = APIConnectOptions(max_retry=0, timeout=PROBE_SECONDS)
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            if (await model.chat(chat_ctx=context, tools=[get_weather], conn_options=once).collect()).tool_calls:
+                return
+        reason = "it answered a test in words"
+    except Exception as error:
+        if not is_refusal(error):
+            log.warning("Whether %s can call tools is unknown, since a test failed: %s", model.model, explain(error))
+            return
+        if getattr(error, "status_code", None) in (401, 403, 404):
+            raise KameError(f"{model.model} was refused ({explain(error)}). Check its name and key.") from None
+        reason = explain(error)
+    raise KameError(f"{model.model} can't call tools ({reason}). Choose an LLM that can, or leave out --tools.")

@@ -1,0 +1,250 @@
+"""One call's oracle: it joins the recogniser and the LLM to the speaker's hints."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from livekit.agents import llm, stt, utils
+
+from kame_agent.events import Draft, Event, ProviderFault, ToolCall, TranscriptUpdate
+from kame_agent.local.client import LocalLLM
+from kame_agent.oracle.config import OracleConfig, Provider, Usage
+from kame_agent.oracle.drafter import Drafter
+from kame_agent.oracle.faults import Faults, ProviderName
+from kame_agent.oracle.feed import HintFeed
+from kame_agent.oracle.history import History
+from kame_agent.oracle.listener import Listener, Turn
+from kame_agent.oracle.prompt import system_prompt
+from kame_agent.oracle.providers import build_llm, build_stt, plugin
+from kame_agent.oracle.toolbox import Status, Toolbox
+from kame_agent.tools import load_tools
+from kame_engine.frames import FRAME_SECONDS, Samples, silence
+from kame_engine.protocol import Capabilities, Hint, HintUsed
+
+DUPLEX_PARTIAL_SECONDS = 0.5
+CASCADE_PARTIAL_SECONDS = 1.0
+"""A cascade never speaks an answer to a partial, so it leaves more of the cores to the end of the turn."""
+SECOND_THOUGHTS_SECONDS = 2.0
+"""How long the caller must have been silent before a tool that asks for no confirmation changes anything."""
+CLOCK_SECONDS = 60
+APOLOGY = "Sorry, I can't answer right now."
+
+
+def preload(config: OracleConfig) -> None:
+    for provider in (config.stt, config.llm):
+        if isinstance(provider, Provider) and provider.kind != "local":
+            plugin(provider.kind)
+    load_tools(config.tools)
+
+
+class Tandem:
+    """A duplex model gets every winning draft at once. A cascade gets only one that answers a whole turn."""
+
+    def __init__(
+        self,
+        config: OracleConfig,
+        recogniser: stt.STT | None,
+        model: llm.LLM | None,
+        instructions: str | None,
+        duplex: bool,
+        usage: Usage,
+        now: Callable[[], float],
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._instructions = instructions
+        self._duplex = duplex
+        self._now = now
+        self._emit = emit
+        self._language = config.language.partition("-")[0]
+        self._history = History(config.history_chars)
+        self._toolbox = Toolbox(load_tools(config.tools), self._history, self._language, self._tell_tool)
+        self._feed = HintFeed()
+        self._released: str | None = None
+        self._overruled: str | None = None
+        self._audible: str | None = None
+        self._typed: str | None = None
+        self._shown: tuple[str, str, bool] | None = None
+        self._published: tuple[str, str, bool] | None = None
+        self._idle = asyncio.Event()
+        self._set_clock()
+        self._listener = self._drafter = None
+        if recogniser:
+            interval = DUPLEX_PARTIAL_SECONDS if duplex else CASCADE_PARTIAL_SECONDS
+            self._listener = Listener(recogniser, self._faults("stt"), self._language, interval, self._heard)
+        if model:
+            self._drafter = Drafter(
+                model,
+                self._faults("llm"),
+                self._toolbox,
+                usage,
+                context=lambda: self._history.to_answer(self._system),
+                may_act=self._may_act,
+                eager=duplex,
+                apology=APOLOGY if not duplex and self._language == "en" else "",
+            )
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        config: OracleConfig,
+        instructions: str | None,
+        speaker: Capabilities,
+        usage: Usage,
+        now: Callable[[], float],
+        emit: Callable[[Event], None],
+    ) -> AsyncIterator["Tandem"]:
+        """Providers given by name are built and closed here; those given as objects stay their owner's."""
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(utils.http_context.open())
+            recogniser, model = config.stt, config.llm if speaker.oracle else None
+            if isinstance(recogniser, Provider):
+                recogniser = await stack.enter_async_context(build_stt(recogniser, config.language))
+            if isinstance(model, Provider):
+                model = await stack.enter_async_context(build_llm(model))
+            tandem = cls(config, recogniser, model, instructions, speaker.kind != "cascade", usage, now, emit)
+            stack.push_async_callback(tandem._toolbox.aclose)
+            if tandem._listener:
+                stack.push_async_callback(tandem._listener.aclose)
+            yield tandem
+
+    @property
+    def busy(self) -> bool:
+        return self._hearing or self._answering or (not self._duplex and self._feed.active)
+
+    @property
+    def thinking(self) -> bool:
+        unspoken = not self._duplex and self._feed.active and self._audible != self._feed.id
+        return not self._hearing and (self._answering or unspoken)
+
+    @property
+    def _hearing(self) -> bool:
+        return self._listener is not None and self._listener.hearing
+
+    @property
+    def _answering(self) -> bool:
+        if not (drafter := self._drafter):
+            return False
+        winner = drafter.winner
+        unoffered = (
+            winner and winner.text and winner.fits(drafter.turn) and winner.id not in (self._feed.id, self._overruled)
+        )
+        return drafter.busy or bool(unoffered)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for part in (self._listener, self._drafter):
+                if part:
+                    tasks.create_task(part.run())
+            if self._model:
+                self._model.prewarm()
+            if not self._feed.active:
+                self._idle.set()
+            while isinstance(self._model, LocalLLM) and await self._idle.wait():
+                self._idle.clear()
+                if not self.busy:
+                    self._set_clock()
+                    await self._model.prime(self._history.to_continue(self._system), self._toolbox.tools)
+
+    async def hear(self, frame: Samples) -> Hint | None:
+        """Take the caller's next frame, and return what the speaker should be told ahead of it."""
+        if self._listener:
+            await self._listener.hear(frame)
+        if self._drafter:
+            self._drafter.wake()
+            self._follow(self._drafter)
+        return self._feed.take(hold=not self._duplex and self._must_hold())
+
+    def typed(self, update: TranscriptUpdate) -> None:
+        self._typed = update.segment_id
+        self._take_turn(Turn(update.segment_id, update.text, "final", update.start, update.end))
+
+    def say(self, hint: Hint) -> None:
+        """Put `hint` in the place of the present draft."""
+        if self._drafter and self._drafter.winner:
+            self._overruled = self._drafter.winner.id
+        self._feed.offer(hint)
+        self._released = hint.id
+
+    def spoke(self, text: str) -> None:
+        """Take each frame's text, empty or not."""
+        self._history.agent(text)
+        if text:
+            self._audible = self._feed.id
+
+    def used(self, used: HintUsed) -> None:
+        self._feed.note(used)
+        if used.complete:
+            self._toolbox.read_out(used.id)
+            self._idle.set()
+
+    async def finish(self, patiently: bool) -> None:
+        """The audio is over. A recording waits for its last words; a caller who hung up does not."""
+        self._drafter = None
+        if self._listener:
+            while patiently and self._listener.hearing:
+                await self._listener.hear(silence())
+                await asyncio.sleep(FRAME_SECONDS)
+            self._listener.finish()
+
+    def _heard(self, turn: Turn) -> None:
+        if (state := (turn.id, turn.text, turn.final)) != self._published:
+            self._published = state
+            self._emit(TranscriptUpdate("user", turn.id, turn.text, turn.final, turn.start, turn.end))
+        self._take_turn(turn)
+
+    def _take_turn(self, turn: Turn) -> None:
+        drafter = self._drafter
+        is_new = not (drafter and drafter.turn and drafter.turn.id == turn.id)
+        if is_new and time.monotonic() - self._clock_set > CLOCK_SECONDS:
+            self._set_clock()
+        self._history.user(turn.id, turn.text)
+        if drafter:
+            drafter.consider(turn)
+        answered = drafter and drafter.winner and drafter.winner.id == self._feed.id and drafter.winner.fits(turn)
+        if not self._duplex and turn.final and not answered and (turn.text or self._released != self._feed.id):
+            self._feed.withdraw()
+
+    def _follow(self, drafter: Drafter) -> None:
+        if not (answer := drafter.winner):
+            return
+        if answer.text and (state := (answer.id, answer.text, answer.done)) != self._shown:
+            self._shown = state
+            self._emit(Draft(answer.id, answer.turn.text, answer.text, answer.done, self._now()))
+        whole_turn = drafter.turn if answer.fits(drafter.turn) else None
+        if answer.id == self._overruled:
+            return
+        if self._duplex or answer.id == self._feed.id or (whole_turn and whole_turn.stage != "partial"):
+            if answer.text or answer.done:
+                self._feed.offer(Hint(answer.id, answer.text, answer.done))
+            if whole_turn and whole_turn.final and answer.id == self._feed.id:
+                self._released = answer.id
+
+    def _must_hold(self) -> bool:
+        if self._released != self._feed.id:
+            return True
+        # Any sound delays the start of an answer, but only a voice stops one.
+        started = self._audible == self._feed.id
+        return self._listener is not None and (self._listener.cutting_in if started else self._listener.hearing)
+
+    def _may_act(self) -> bool:
+        typed = self._drafter and self._drafter.turn and self._drafter.turn.id == self._typed
+        return bool(typed) or not self._listener or self._listener.quiet_seconds >= SECOND_THOUGHTS_SECONDS
+
+    def _set_clock(self) -> None:
+        """The time is held still for a turn, or the LLM's cache of the prompt would be lost halfway."""
+        self._clock_set = time.monotonic()
+        tools = bool(self._toolbox.tools)
+        self._system = system_prompt(self._instructions, self._language, self._config.timezone, self._duplex, tools)
+
+    def _faults(self, name: ProviderName) -> Faults:
+        def tell(message: str, retry_in: float | None) -> None:
+            self._emit(ProviderFault(name, message, retry_in, self._now()))
+
+        return Faults(name, self._config.timeout, tell)
+
+    def _tell_tool(self, call: llm.FunctionCall, status: Status, result: str | None) -> None:
+        self._emit(ToolCall(call.call_id, call.name, call.arguments, status, result, self._now()))

@@ -1,0 +1,176 @@
+"""Runs one call's tools: each once a turn, and those that ask for it only after a read-back and a yes."""
+
+import asyncio
+import inspect
+import logging
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from livekit.agents import StopResponse, ToolError, llm
+
+from kame_agent.oracle.history import History
+from kame_agent.oracle.listener import Turn
+from kame_agent.oracle.words import agrees
+from kame_agent.tools import Tool, is_read_only, read_back_of
+
+log = logging.getLogger(__name__)
+
+TOOL_SECONDS = 30
+MAX_RESULT_CHARS = 4_000
+AWAITING_YES = (
+    "Not done yet: the details are being read back to the caller. If they agree, call this tool again with the same"
+    " arguments. If they change something, call it with the new ones."
+)
+TIMED_OUT = "The tool did not answer in time, and may or may not have taken effect. Don't call it again."
+
+Status = Literal["confirming", "running", "done", "failed"]
+_Key = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A tool call of the LLM's. Two with the same `key` mean the same."""
+
+    call: llm.FunctionCall
+    tool: Tool | None
+    arguments: dict[str, Any]
+    problem: str | None = None
+
+    @property
+    def key(self) -> _Key:
+        return self.call.name, repr(sorted(self.arguments.items())) if not self.problem else self.call.arguments
+
+    @property
+    def acts(self) -> bool:
+        return self.tool is not None and not self.problem and not is_read_only(self.tool)
+
+    @property
+    def read_back(self) -> str | None:
+        form = read_back_of(self.tool) if self.tool and self.acts else None
+        return form and form.format_map(self.arguments)
+
+
+@dataclass
+class _Proposal:
+    keys: set[_Key]
+    hint_id: str
+    turn_id: str
+    read_out: bool = False
+    reply_id: str | None = None
+
+
+class Toolbox:
+    def __init__(
+        self,
+        tools: dict[str, Tool],
+        history: History,
+        language: str,
+        tell: Callable[[llm.FunctionCall, Status, str | None], None],
+    ) -> None:
+        self.tools: list[llm.Tool] = list(tools.values())
+        self._by_name = tools
+        self._history = history
+        self._language = language
+        self._tell = tell
+        self._runs: dict[_Key, asyncio.Task[None]] = {}
+        self._acting: set[asyncio.Task[None]] = set()
+        self._proposal: _Proposal | None = None
+
+    def parse(self, called: llm.FunctionToolCall) -> Request:
+        # Some servers number their calls from 0 in every answer.
+        call_id = f"call_{uuid.uuid4().hex[:16]}"
+        call = llm.FunctionCall(
+            call_id=call_id, name=called.name, arguments=called.arguments or "{}", extra=called.extra or {}
+        )
+        if not (tool := self._by_name.get(call.name)):
+            return Request(call, None, {}, f"There is no such tool. There are: {', '.join(self._by_name)}.")
+        try:
+            return Request(
+                call, tool, llm.utils.validated_arguments(tool, llm.utils.parse_function_arguments(call.arguments))
+            )
+        except (ValueError, TypeError) as error:
+            return Request(call, tool, {}, f"The arguments are wrong: {error}")
+
+    def has_run(self, request: Request) -> bool:
+        return request.key in self._runs
+
+    def is_confirmed(self, request: Request, turn: Turn) -> bool:
+        """Whether `turn` is a yes, straight after a read-back of this very request."""
+        proposal = self._proposal
+        if not proposal or not proposal.read_out or request.key not in proposal.keys:
+            return False
+        return proposal.reply_id == turn.id and agrees(turn.text, self._language)
+
+    def propose(self, requests: list[Request], hint_id: str, turn: Turn) -> str:
+        """Put `requests` off until the caller agrees, and return the words that ask them to."""
+        self._proposal = _Proposal({each.key for each in requests}, hint_id, turn.id)
+        for request in requests:
+            output = llm.FunctionCallOutput(
+                call_id=request.call.call_id, name=request.call.name, output=AWAITING_YES, is_error=False
+            )
+            self._history.tool((request.call, output))
+            self._tell(request.call, "confirming", None)
+        return " ".join(str(each.read_back) for each in requests)
+
+    def read_out(self, hint_id: str) -> None:
+        if self._proposal and self._proposal.hint_id == hint_id:
+            self._proposal.read_out = True
+
+    def note_final(self, turn: Turn) -> None:
+        if self._proposal and self._proposal.reply_id is None and turn.id != self._proposal.turn_id:
+            self._proposal.reply_id = turn.id
+
+    async def run(self, requests: list[Request]) -> None:
+        """Results go to the history. Cancelling this stops no tool, and asking again repeats none."""
+        for request in requests:
+            if request.key not in self._runs:
+                self._runs[request.key] = task = asyncio.create_task(self._run(request))
+                if request.acts:
+                    self._acting.add(task)
+                    task.add_done_callback(self._acting.discard)
+            await asyncio.shield(self._runs[request.key])
+
+    async def settle(self) -> None:
+        """Wait for the tools that are changing something."""
+        if self._acting:
+            await asyncio.wait(self._acting)
+
+    def forget(self) -> None:
+        """The caller has had their answer, so the same request would now be a new one."""
+        self._runs = {key: task for key, task in self._runs.items() if not task.done()}
+
+    async def aclose(self) -> None:
+        await self.settle()
+        for task in self._runs.values():
+            task.cancel()
+        await asyncio.gather(*self._runs.values(), return_exceptions=True)
+
+    async def _run(self, request: Request) -> None:
+        self._tell(request.call, "running", None)
+        result: Any
+        try:
+            async with asyncio.timeout(TOOL_SECONDS):
+                result = await _execute(request)
+        except TimeoutError:
+            result = ToolError(TIMED_OUT)
+        except Exception as error:
+            if not isinstance(error, ToolError | StopResponse):
+                log.exception("The tool %s failed", request.call.name)
+            result = error
+        output = llm.utils.make_function_call_output(fnc_call=request.call, output=result, exception=None).fnc_call_out
+        output.output = output.output[:MAX_RESULT_CHARS]
+        self._history.tool((request.call, output))
+        self._tell(request.call, "failed" if output.is_error else "done", output.output)
+
+
+async def _execute(request: Request) -> Any:
+    if request.problem or not request.tool:
+        raise ToolError(str(request.problem))
+    arguments, named = llm.utils.prepare_function_arguments(fnc=request.tool, json_arguments=request.call.arguments)
+    if inspect.iscoroutinefunction(inspect.unwrap(request.tool)):
+        result = request.tool(*arguments, **named)
+    else:  # On the loop, a function that blocks would stop every call's audio.
+        result = await asyncio.to_thread(request.tool, *arguments, **named)
+    return await result if inspect.isawaitable(result) else result

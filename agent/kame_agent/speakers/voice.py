@@ -1,0 +1,88 @@
+"""Speech synthesis, with a Piper voice."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import av
+import numpy as np
+
+from kame_agent.extras import install_line
+from kame_agent.local.cores import usable_cores
+from kame_engine.errors import KameError
+from kame_engine.frames import SAMPLE_RATE, Samples, silence
+from kame_engine.hub import fetch_file
+from kame_engine.protocol import Progress
+
+VOICES_REPO = "rhasspy/piper-voices"
+DEFAULT_VOICES = {
+    "de": "de_DE-thorsten-medium",
+    "en": "en_US-ljspeech-medium",
+    "es": "es_ES-davefx-medium",
+    "fr": "fr_FR-siwis-medium",
+    "it": "it_IT-paola-medium",
+    "nl": "nl_NL-pim-medium",
+    "pl": "pl_PL-gosia-medium",
+    "pt": "pt_BR-faber-medium",
+    "ru": "ru_RU-irina-medium",
+}
+PEAK = 0.7
+
+
+class Voice:
+    def __init__(self, name: str | None, language: str, report: Callable[[Progress], None]) -> None:
+        """`name` is a voice of Piper's collection or an .onnx file; without one, `language` chooses."""
+        try:
+            import onnxruntime
+            from piper import PiperConfig, PiperVoice
+        except ImportError:
+            raise KameError(
+                f"The CPU voice needs piper-tts, which is GPL and so an extra. Install it: {install_line('voice')}"
+            ) from None
+        self.name = name or _default_voice(language)
+        model = _voice_file(self.name, report)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = usable_cores()
+        # Idle threads must not spin while the LLM needs the cores, nor an arena keep the longest sentence's memory.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.enable_cpu_mem_arena = False
+        try:
+            config = PiperConfig.from_dict(json.loads(Path(f"{model}.json").read_bytes()))
+            session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise KameError(
+                f"{self.name} is not a Piper voice ({error}). It takes an .onnx file with its .onnx.json beside it."
+            ) from None
+        self._piper = PiperVoice(session, config)
+        self.speak("Ready.")
+
+    def speak(self, text: str) -> Samples:
+        """`text` as 24 kHz audio, without silence at either end."""
+        # Double brackets would be read as phonemes, and markup by its symbols' names.
+        chunks = [chunk.audio_float_array for chunk in self._piper.synthesize(re.sub(r"[\[\]*_#`\x00]", " ", text))]
+        audio = PEAK * np.concatenate([silence(0), *chunks])
+        if not len(loud := np.flatnonzero(np.abs(audio) > 0.01)):
+            return silence(0)
+        frame = av.AudioFrame.from_ndarray(audio[None, max(loud[0] - 200, 0) : loud[-1] + 400], "flt", "mono")
+        frame.sample_rate = self._piper.config.sample_rate
+        resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
+        frames = (*resampler.resample(frame), *resampler.resample(None))
+        return np.concatenate([each.to_ndarray()[0] for each in frames], dtype=np.float32)
+
+
+def _default_voice(language: str) -> str:
+    if voice := DEFAULT_VOICES.get(language.partition("-")[0]):
+        return voice
+    raise KameError(f"There is no default voice for --language {language}. Name one from {VOICES_REPO} in --voice.")
+
+
+def _voice_file(name: str, report: Callable[[Progress], None]) -> Path:
+    if name.endswith(".onnx"):
+        return Path(name).expanduser()
+    if not (parts := re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", name)):
+        raise KameError(f"--voice {name!r} is neither an .onnx file nor a name such as {DEFAULT_VOICES['en']}.")
+    region, language, speaker, quality = parts.groups()
+    path = f"{language}/{region}/{speaker}/{quality}/{name}.onnx"
+    fetch_file(VOICES_REPO, f"{path}.json", report)
+    return fetch_file(VOICES_REPO, path, report)
