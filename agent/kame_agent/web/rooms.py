@@ -10,12 +10,12 @@ import aiohttp
 from aiohttp import web
 from livekit import api
 
+from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.settings import Settings
 from kame_agent.web.access import Access
 from kame_agent.web.choices import read_choices
 from kame_agent.web.switchboard import Switchboard
 from kame_agent.web.tokens import TOKEN_SECONDS, Invitation
-from kame_agent.worker.access import LiveKitAccess
 from kame_engine.errors import CallError
 from kame_engine.protocol import require
 
@@ -65,9 +65,7 @@ class TokenRoute:
 
     async def _follow(self, invitation: Invitation) -> None:
         """Return once the call is over or the token has lapsed unused, and end a call that lasts too long."""
-        access = LiveKitAccess.from_settings(self._settings)
-        async with aiohttp.ClientSession(proxy=access.proxy, timeout=aiohttp.ClientTimeout(10)) as session:
-            livekit = api.LiveKitAPI(access.url, access.key, access.secret, session=session, failover=False)
+        async with LiveKitAccess.from_settings(self._settings).api() as livekit:
 
             async def lasts(present: bool, seconds: float) -> bool:
                 deadline = time.monotonic() + seconds

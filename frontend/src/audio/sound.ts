@@ -1,0 +1,86 @@
+import { Problem } from "../problems";
+import { level } from "./samples";
+
+const MICROPHONE_PROBLEMS: Record<string, string> = {
+  NotAllowedError: "microphone_refused",
+  SecurityError: "microphone_refused",
+  NotFoundError: "microphone_missing",
+  OverconstrainedError: "microphone_missing",
+};
+
+/** One call's microphone and loudspeaker. Make it while handling a click, or Safari keeps it silent. */
+export class Sound {
+  readonly context = new AudioContext({ latencyHint: "interactive" });
+  onMicrophoneLost = () => {};
+  private readonly user = this.context.createAnalyser();
+  private readonly agent = this.context.createAnalyser();
+  private readonly window = new Float32Array(this.user.fftSize);
+  private readonly speaker = new Audio();
+  private track?: MediaStreamTrack;
+  // Both are held so that they aren't collected while they play.
+  private input?: AudioNode;
+  private remote?: AudioNode;
+  private muted = false;
+
+  get microphone(): MediaStreamTrack {
+    if (!this.track) throw new Problem("microphone_missing");
+    return this.track;
+  }
+
+  /** An empty `deviceId` is the system's choice. */
+  async openMicrophone(deviceId: string) {
+    const audio = {
+      deviceId: deviceId ? { exact: deviceId } : undefined,
+      channelCount: 1,
+      echoCancellation: true,
+      noiseSuppression: true,
+      autoGainControl: true,
+    };
+    const stream = await navigator.mediaDevices.getUserMedia({ audio }).catch((error: Error) => {
+      throw new Problem(MICROPHONE_PROBLEMS[error.name] ?? "microphone_busy");
+    });
+    this.track?.stop();
+    this.track = stream.getAudioTracks()[0];
+    // The call may have been cancelled while the browser asked for permission.
+    if (this.context.state === "closed") return this.microphone.stop();
+    this.microphone.onended = () => this.onMicrophoneLost();
+    this.mute(this.muted);
+    this.input?.disconnect();
+    this.input = this.context.createMediaStreamSource(stream);
+    this.input.connect(this.user);
+    void this.context.resume();
+  }
+
+  mute(muted: boolean) {
+    this.muted = muted;
+    this.microphone.enabled = !muted;
+  }
+
+  /** Play a WebRTC track through an element, which is what echo cancellers listen to. */
+  playTrack(track: MediaStreamTrack) {
+    const stream = new MediaStream([track]);
+    this.speaker.autoplay = true;
+    this.speaker.srcObject = stream;
+    this.remote?.disconnect();
+    this.remote = this.context.createMediaStreamSource(stream);
+    this.remote.connect(this.agent);
+  }
+
+  /** Feed the microphone to `node`, and play what comes out of it. */
+  route(node: AudioNode) {
+    this.user.connect(node);
+    node.connect(this.agent);
+    node.connect(this.context.destination);
+  }
+
+  level(side: "user" | "agent"): number {
+    this[side].getFloatTimeDomainData(this.window);
+    return level(this.window);
+  }
+
+  close() {
+    this.track?.stop();
+    this.speaker.srcObject = null;
+    void this.context.close();
+  }
+}

@@ -1,0 +1,40 @@
+/** What the server says during a call. docs/web.md describes each. */
+
+export type AgentState = "listening" | "thinking" | "speaking";
+
+export interface Segment {
+  type: "transcript";
+  role: "agent" | "user";
+  text: string;
+  final: boolean;
+  segment_id: string;
+  time: number;
+}
+
+export interface Draft {
+  type: "draft";
+  id: string;
+  heard: string;
+  text: string;
+  done: boolean;
+}
+
+export interface ToolCall {
+  type: "tool_call";
+  id: string;
+  name: string;
+  arguments: string;
+  status: "confirming" | "running" | "done" | "failed";
+  result: string | null;
+  time: number;
+}
+
+export type CallEvent =
+  | Segment
+  | Draft
+  | ToolCall
+  | { type: "state"; state: AgentState }
+  | { type: "fault"; message: string }
+  | { type: "ready"; delay_frames: number }
+  | { type: "delay"; seconds: number }
+  | { type: "error"; code: string; message?: string };

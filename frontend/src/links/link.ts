@@ -1,0 +1,33 @@
+/** One way of carrying a call: LiveKit, direct WebRTC or a WebSocket. */
+
+import type { Info, Query } from "../api";
+import type { Sound } from "../audio/sound";
+import type { CallEvent } from "../events";
+
+export interface LinkContext {
+  info: Info;
+  query: Query;
+  sound: Sound;
+  /** Aborted when the link is closed or given up. */
+  signal: AbortSignal;
+  /** The link is through to the server, so there is no need to try another. */
+  connected(): void;
+  /** `ready` starts the call and `error` ends it. */
+  emit(event: CallEvent): void;
+}
+
+export interface Quality {
+  delaySeconds: number;
+  /** False where the server's own time is not known. */
+  whole: boolean;
+  dropouts: number;
+}
+
+export interface Link {
+  open(): Promise<void>;
+  say(text: string): void;
+  useMicrophone(track: MediaStreamTrack): Promise<unknown>;
+  quality(): Promise<Quality | undefined>;
+  /** Resolves once the server has been told. Safe at any point. */
+  close(): Promise<unknown>;
+}

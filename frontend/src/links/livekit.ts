@@ -1,0 +1,85 @@
+import type { RemoteTrack, Room } from "livekit-client";
+import { request } from "../api";
+import type { AgentState } from "../events";
+import type { Link, LinkContext } from "./link";
+import { RtcStats } from "./rtc-stats";
+
+const AGENT_MS = 30_000;
+const STATES = ["listening", "thinking", "speaking"];
+
+/** It is ten times the size of the rest of the page, so it loads only where the server has LiveKit. */
+export const loadLiveKit = () => import("livekit-client");
+
+export class LiveKitLink implements Link {
+  private room?: Room;
+  private voice?: RemoteTrack;
+  private answeredAt?: number;
+  private patience?: number;
+  private readonly stats = new RtcStats();
+
+  constructor(private readonly context: LinkContext) {}
+
+  async open() {
+    const { query, sound, signal, emit } = this.context;
+    const { Room, RoomEvent, Track, DisconnectReason } = await loadLiveKit();
+    const grant = await (await request("token", query, { method: "POST", signal })).json();
+    const room = new Room({ stopLocalTrackOnUnpublish: false });
+    this.room = room;
+    room.on(RoomEvent.TrackSubscribed, (track) => {
+      this.voice = track;
+      sound.playTrack(track.mediaStreamTrack);
+    });
+    room.on(RoomEvent.DataReceived, (payload, _sender, _kind, topic) => {
+      if (topic?.startsWith("kame.")) emit(JSON.parse(new TextDecoder().decode(payload)));
+    });
+    room.on(RoomEvent.ParticipantConnected, (agent) => this.follow(agent.attributes));
+    room.on(RoomEvent.ParticipantAttributesChanged, (_, agent) => this.follow(agent.attributes));
+    room.on(RoomEvent.ParticipantDisconnected, () => this.end());
+    room.on(RoomEvent.Disconnected, (reason) => reason === DisconnectReason.CLIENT_INITIATED || this.end());
+
+    await room.connect(grant.server_url, grant.participant_token, { maxRetries: 0 });
+    await room.localParticipant.publishTrack(sound.microphone, { source: Track.Source.Microphone, dtx: false });
+    this.context.connected();
+    for (const agent of room.remoteParticipants.values()) this.follow(agent.attributes);
+    if (!this.answeredAt) this.patience = setTimeout(() => emit({ type: "error", code: "no_agent" }), AGENT_MS);
+  }
+
+  say(text: string) {
+    void this.room?.localParticipant.sendText(text, { topic: "lk.chat" });
+  }
+
+  async useMicrophone(track: MediaStreamTrack) {
+    for (const publication of this.room?.localParticipant.audioTrackPublications.values() ?? []) {
+      await publication.track?.replaceTrack(track, { userProvidedTrack: true });
+    }
+  }
+
+  async quality() {
+    const report = await this.voice?.getRTCStatsReport();
+    return report && this.stats.read(report);
+  }
+
+  async close() {
+    clearTimeout(this.patience);
+    await this.room?.disconnect(false);
+  }
+
+  private follow(attributes: Readonly<Record<string, string>>) {
+    const { "kame.error": code, "lk.agent.state": state = "" } = attributes;
+    if (code) return this.context.emit({ type: "error", code });
+    if (!STATES.includes(state)) return;
+    if (!this.answeredAt) {
+      this.answeredAt = performance.now();
+      clearTimeout(this.patience);
+      this.context.emit({ type: "ready", delay_frames: 0 });
+    }
+    this.context.emit({ type: "state", state: state as AgentState });
+  }
+
+  /** A room that closes gives no reason of ours, but the time limit can be told by the clock. */
+  private end() {
+    const limit = 1000 * this.context.info.max_call_seconds - AGENT_MS;
+    const overdue = this.answeredAt && performance.now() - this.answeredAt >= limit;
+    this.context.emit({ type: "error", code: overdue ? "time_limit" : "lost" });
+  }
+}

@@ -1,0 +1,34 @@
+/** Everything that can stop a call, in words for the person at the page. */
+
+const WORDS: Record<string, string> = {
+  microphone_refused: "The microphone is blocked. Allow it for this site, from the icon by the address, and try again.",
+  microphone_missing: "No microphone was found. Connect one, or choose another in Settings.",
+  microphone_busy: "The microphone could not be opened. Close other programs that use it, and try again.",
+  insecure:
+    "Browsers allow a microphone only on secure pages. Open this one over https or at localhost; kame serve --ssl auto sets that up.",
+  unauthorized: "This server needs a key. Open the whole link that it printed, which ends in ?key=…",
+  full: "The server is full: every line is taken. Try again in a moment.",
+  too_many_calls: "You have too many calls open. Hang one up and try again.",
+  loading: "The model is still loading. You can call as soon as it is ready.",
+  offline: "The server can't be reached. Check your connection, and that it is running.",
+  no_connection: "The call could not connect. Check your network, or choose another connection in Settings.",
+  no_agent: "No agent joined the room. The server's log may say why.",
+  lost: "The connection was lost. Start a new call to carry on.",
+  unreachable: "The server can't reach its model. Try again in a moment.",
+  stopped: "The server was stopped, which ended the call.",
+  time_limit: "The call reached this server's time limit. Start a new one to carry on.",
+};
+
+export class Problem extends Error {
+  constructor(
+    readonly code: string,
+    serverWords?: string,
+  ) {
+    super(WORDS[code] ?? serverWords ?? "The call failed. The server's log may say why.");
+  }
+}
+
+/** Whatever the browser or a library throws while connecting means that this way in did not work. */
+export function asProblem(error: unknown): Problem {
+  return error instanceof Problem ? error : new Problem("no_connection");
+}

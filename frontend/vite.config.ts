@@ -1,0 +1,17 @@
+import { defineConfig } from "vite";
+
+export default defineConfig({
+  // Relative, so that the page works under a proxy's path.
+  base: "./",
+  build: {
+    outDir: "../agent/kame_agent/web/static",
+    emptyOutDir: true,
+    target: ["es2022", "safari16"],
+    // The content policy allows no data: addresses.
+    assetsInlineLimit: 0,
+    // livekit-client, which loads only for LiveKit.
+    chunkSizeWarningLimit: 800,
+    license: { fileName: "licenses.txt" },
+  },
+  server: { proxy: { "/api": { target: "http://localhost:8998", ws: true } } },
+});
