@@ -56,7 +56,8 @@ class LocalLiveKit:
                 "tcp_port": 0,  # The default listens on every interface.
                 "enable_loopback_candidate": True,
                 "ips": {"includes": [f"{HOST}/32"]},
-                "stun_servers": [f"{HOST}:{self.udp_port}"],  # With none, clients are handed public ones.
+                # With none, clients are handed public ones; with the media port, they never connect.
+                "stun_servers": [f"{HOST}:3478"],
             },
             "turn": {"enabled": False},
             "logging": {"level": "warn"},

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from kame_agent.call import CallOptions
+from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.livekit_server import LocalLiveKit
 from kame_agent.oracle.setup import call_options, start_oracle
 from kame_agent.settings import Settings
@@ -19,7 +20,6 @@ from kame_agent.web.link import announce, host_names
 from kame_agent.web.switchboard import Switchboard
 from kame_agent.web.tls import tls_context
 from kame_agent.web.tunnel import check_tunnel, open_tunnel
-from kame_agent.worker.access import LiveKitAccess
 from kame_engine.client import EngineClient
 from kame_engine.protocol import Progress
 from kame_engine.serving.network import listening
