@@ -26,8 +26,8 @@ def token(
     """Print a URL and a token with which LiveKit's Agents Playground reaches the agent."""
     import asyncio
 
+    from kame_agent.livekit_access import LiveKitAccess
     from kame_agent.web.tokens import TOKEN_SECONDS, Invitation, ask_server
-    from kame_agent.worker.access import LiveKitAccess
 
     if settings.livekit_url and not server:
         url, jwt = LiveKitAccess.from_settings(settings).url, Invitation().token(settings, 60 * minutes)

@@ -1,0 +1,75 @@
+"""A server with our routes that sends audio straight back: the least delay that each transport allows."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+from aiortc import RTCPeerConnection, RTCSessionDescription
+
+from kame_agent.bench.transport.lines import MAX_WAITING_CHUNKS, audio_peer, in_room
+from kame_agent.children import Announce, run_as_child
+from kame_agent.livekit_server import HOST, LocalLiveKit
+from kame_agent.settings import Settings
+from kame_agent.transports.chat import PCM_PROTOCOL
+from kame_agent.web.tokens import TOKEN_SECONDS, Invitation
+from kame_engine.frames import Samples
+from kame_engine.serving.network import listening
+
+
+class PassThrough:
+    """It takes one call on each transport."""
+
+    _peer: RTCPeerConnection
+
+    def __init__(self, livekit: LocalLiveKit) -> None:
+        self._url = livekit.url
+        self._keys = Settings.model_construct(
+            livekit_api_key=livekit.api_key, livekit_api_secret=livekit.api_secret, agent_name="nobody"
+        )
+
+    async def chat(self, request: web.Request) -> web.WebSocketResponse:
+        socket = web.WebSocketResponse(protocols=[PCM_PROTOCOL])
+        await socket.prepare(request)
+        async for message in socket:
+            await socket.send_bytes(message.data)
+        return socket
+
+    async def offer(self, request: web.Request) -> web.Response:
+        chunks: asyncio.Queue[Samples] = asyncio.Queue(MAX_WAITING_CHUNKS)
+        self._peer = audio_peer(chunks.put_nowait, chunks)
+        await self._peer.setRemoteDescription(RTCSessionDescription(await request.text(), "offer"))
+        await self._peer.setLocalDescription(await self._peer.createAnswer())
+        assert self._peer.localDescription
+        return web.Response(status=201, text=self._peer.localDescription.sdp, headers={"Location": request.path})
+
+    async def hang_up(self, request: web.Request) -> web.Response:
+        await self._peer.close()
+        return web.Response(status=204)
+
+    async def token(self, request: web.Request) -> web.Response:
+        caller = Invitation()
+        self._echoing = asyncio.create_task(self._echo(replace(caller, identity="pass-through")))
+        token = caller.token(self._keys, TOKEN_SECONDS)
+        return web.json_response({"server_url": self._url, "participant_token": token})
+
+    async def _echo(self, invitation: Invitation) -> None:
+        async with in_room(self._url, invitation.token(self._keys, TOKEN_SECONDS)) as (stream, source):
+            async for event in stream:
+                await source.capture_frame(event.frame)
+
+
+async def _serve(livekit: dict[str, Any], announce: Announce) -> None:
+    routes = PassThrough(LocalLiveKit(**livekit))
+    app = web.Application()
+    app.router.add_get("/api/chat", routes.chat)
+    app.router.add_post("/api/webrtc", routes.offer)
+    app.router.add_delete("/api/webrtc", routes.hang_up)
+    app.router.add_post("/api/token", routes.token)
+    async with listening(app, HOST, 0) as port:
+        announce(f"http://{HOST}:{port}")
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    run_as_child(_serve)
