@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import json
 import logging
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -129,7 +130,10 @@ async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
     app.router.add_get("/", models.handle)
     async with listening(app, "127.0.0.1", request["port"]) as port:
         announce(f"ws://127.0.0.1:{port}")
-        await asyncio.Future()
+        try:
+            await asyncio.Future()
+        finally:
+            os._exit(0)  # CTranslate2's threads can abort an orderly exit.
 
 
 if __name__ == "__main__":

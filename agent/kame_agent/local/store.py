@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from huggingface_hub import cached_assets_path, list_repo_files
 from kame_agent.children import start_child
 from kame_engine.hub import fetch_file
 from kame_engine.protocol import Progress
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 MANIFEST = "kame.json"
@@ -30,7 +33,8 @@ async def converted(name: str, kind: Kind, report: Report) -> Path:
     target = cached_assets_path("kame", "ctranslate2", f"v{VERSION}") / _cache_name(name, kind)
     if not target.is_dir():
         source = Path(name) if Path(name).is_dir() else await _in_thread(name, report)
-        report(Progress(f"Converting {name}, once"))
+        log.info("Converting %s for this machine. It takes a minute or so, once.", name)
+        report(Progress(f"Converting {name}"))
         request = {"name": name, "kind": kind, "source": str(source), "target": str(target)}
         async with start_child("model converter", "kame_agent.local.convert", request):
             pass

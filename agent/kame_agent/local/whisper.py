@@ -20,6 +20,10 @@ CPU_SECONDS = 10
 TOKENS_PER_SECOND = 12
 """Nobody speaks this fast, so a transcript that does is a loop."""
 MAX_TOKENS = 220
+SHORT_SECONDS = 2
+"""A word or two suffers most from a short context, so one that is doubtful is heard again with the whole."""
+DOUBTFUL_SCORE = -1.0
+INVENTED_SCORE = -2.5
 _WINDOW = np.hanning(401)[:-1].astype(np.float32)
 _HOP = 160
 
@@ -41,30 +45,32 @@ class Whisper:
         seconds = len(audio) / RATE
         context = min(max(self._context, math.ceil(seconds) + 2), MAX_SECONDS)
         limit = min(8 + int(TOKENS_PER_SECOND * seconds), MAX_TOKENS)
-        tokens = self._decode(audio, context, limit, abandoned)
-        if context < MAX_SECONDS and (len(tokens) >= limit or _repeats(tokens)):
-            tokens = self._decode(audio, MAX_SECONDS, limit, abandoned)
+        tokens, score = self._decode(audio, context, limit, abandoned)
+        doubtful = seconds < SHORT_SECONDS and score < DOUBTFUL_SCORE
+        if tokens and context < MAX_SECONDS and (len(tokens) >= limit or _repeats(tokens) or doubtful):
+            tokens, _ = self._decode(audio, MAX_SECONDS, limit, abandoned)
         return "" if len(tokens) >= limit else self._tokenizer.decode(tokens).strip()
 
-    def _decode(self, audio: NDArray[np.float32], context: int, limit: int, abandoned: threading.Event) -> list[int]:
+    def _decode(
+        self, audio: NDArray[np.float32], context: int, limit: int, abandoned: threading.Event
+    ) -> tuple[list[int], float]:
+        """The tokens, unless they seem invented, and their mean log probability."""
         features = ctranslate2.StorageView.from_array(log_mel(audio, context, self._filters)[None])
         with self._cores:
+            encoded = None if abandoned.is_set() else self._model.encode(features)
             if abandoned.is_set():
-                return []
-            encoded = self._model.encode(features)
-            if abandoned.is_set():
-                return []
-            # CTranslate2 generates half of max_length at most.
+                return [], 0
             (result,) = self._model.generate(
                 encoded,
                 [self._prompt],
                 beam_size=1,
-                max_length=2 * limit,
+                max_length=2 * limit,  # CTranslate2 generates half of it at most.
                 return_scores=True,
                 return_no_speech_prob=True,
             )
-        self.last = (result.no_speech_prob, result.scores[0])
-        return [] if result.no_speech_prob > 0.6 and result.scores[0] < -0.8 else result.sequences_ids[0]
+        score = result.scores[0]
+        invented = score < INVENTED_SCORE or (score < DOUBTFUL_SCORE and result.no_speech_prob > 0.6)
+        return [] if invented else result.sequences_ids[0], score
 
 
 def log_mel(audio: NDArray[np.float32], seconds: int, filters: NDArray[np.float32]) -> NDArray[np.float32]:

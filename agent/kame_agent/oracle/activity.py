@@ -1,5 +1,6 @@
 """Finds speech in the caller's audio."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ RATE = 16_000
 WINDOW_SAMPLES = 512
 WINDOW_SECONDS = WINDOW_SAMPLES / RATE
 STARTS_AT, ENDS_AT = 0.5, 0.35
+BACKGROUND = 0.1
+"""Talk that stays this far below the caller's own is other people's, and must not keep a turn from ending."""
+LOUDNESS_DECAY = 0.5 ** (WINDOW_SECONDS / 10)
 PITCH_LAGS = slice(RATE // 400, RATE // 65)
 
 Pcm = NDArray[np.int16]
@@ -41,9 +45,10 @@ def has_pitch(pcm: Pcm) -> bool:
     """Whether the sound is periodic, as a vowel is and a cough is not."""
     wave = pcm - pcm.mean()
     echo = np.fft.irfft(np.abs(np.fft.rfft(wave, 2 * len(wave))) ** 2)[: PITCH_LAGS.stop]
+    echo /= 1 - np.arange(len(echo)) / len(wave)  # Long lags overlap less, which would count against deep voices.
     # A rumble resembles itself at every short lag, so a peak counts only after a trough.
     after_trough = np.minimum.accumulate(echo) < 0
-    return bool((echo * after_trough)[PITCH_LAGS].max() > 0.45 * echo[0])
+    return bool((echo * after_trough)[PITCH_LAGS].max() > 0.55 * echo[0])
 
 
 class VoiceActivity:
@@ -55,6 +60,8 @@ class VoiceActivity:
         self._stream = detector.stream()
         self._resampler = av.AudioResampler("s16", "mono", RATE, frame_size=WINDOW_SAMPLES)
         self._speech = False
+        self._levels: deque[float] = deque(maxlen=windows_in(0.25))
+        self._loudest = 0.0
 
     async def windows(self, audio: Samples) -> list[Window]:
         frame = av.AudioFrame.from_ndarray(np.nan_to_num(audio).clip(-1, 1)[None], "flt", "mono")
@@ -66,7 +73,9 @@ class VoiceActivity:
             while (event := await anext(self._stream)).type != vad.VADEventType.INFERENCE_DONE:
                 pass
             self._speech = event.probability >= (ENDS_AT if self._speech else STARTS_AT)
-            found.append(Window(pcm, self._speech))
+            self._levels.append(float(pcm.std()))
+            self._loudest = max(self._loudest * LOUDNESS_DECAY, self._levels[-1] * self._speech)
+            found.append(Window(pcm, self._speech and max(self._levels) >= BACKGROUND * self._loudest))
         return found
 
     async def aclose(self) -> None:

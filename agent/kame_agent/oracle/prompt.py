@@ -4,7 +4,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 ROLE = "You are a helpful voice assistant."
-MANNER = "Your words are spoken aloud, so answer directly in one short, plain sentence, with no lists or symbols."
+MANNER = "Your words are spoken aloud, so answer in one short, complete sentence, with no lists or symbols."
 UNFINISHED = "If the caller's sentence is unfinished, answer what they are most likely asking."
 TOOLS = "Call a tool without announcing it, and never say that something is done before its tool says so."
 LANGUAGES = {

@@ -15,7 +15,16 @@ from kame_engine.errors import KameError
 _KINDS = {"stt": ("local", "openai", "google", "deepgram"), "llm": ("local", "openai", "google")}
 
 
-class OracleSettings(Group):
+class VoiceSettings(Group):
+    """Voice"""
+
+    language: str = Field("en", pattern=r"^[a-z]{2,3}(-[A-Za-z0-9]{2,8})*$")
+    """The caller's language, such as en or de-DE."""
+    voice: str | None = None
+    """The voice of --model cpu: a Piper voice's name or .onnx file. Default: one for --language."""
+
+
+class OracleSettings(VoiceSettings):
     """Oracle"""
 
     stt: str | None = None
@@ -38,16 +47,12 @@ class OracleSettings(Group):
     """Who the agent is and what it should do."""
     greeting: str | None = Field(None, max_length=2_000)
     """What the agent says first."""
-    language: str = Field("en", pattern=r"^[a-z]{2,3}(-[A-Za-z0-9]{2,8})*$")
-    """The caller's language, such as en or de-DE."""
     timezone: str | None = None
     """The zone of the date and time that the LLM is told, such as Europe/Paris. Default: this machine's."""
     tools: Annotated[list[str], NoDecode] = Field(default_factory=list)
     """A module or .py file whose function tools the LLM may call. Repeat it for several."""
     drafts: Literal["show", "hide"] | None = None
     """Whether callers get the LLM's drafts and tool calls. Default: only on loopback."""
-    voice: str | None = None
-    """The voice of --model cpu: a Piper voice's name or .onnx file. Default: one for --language."""
 
     def provider(self, role: Literal["stt", "llm"], off_by_default: bool = False) -> Provider | None:
         name, url, key = (getattr(self, f"{role}{part}") for part in ("", "_base_url", "_api_key"))

@@ -1,0 +1,255 @@
+"""From the end of a question to the first sound of its answer, beside the same parts run one after another."""
+
+import asyncio
+import json
+import statistics
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+from livekit.agents import utils
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from kame_agent.call import Call, CallOptions
+from kame_agent.events import Event, StateChange, TranscriptUpdate
+from kame_agent.files.reader import read_frames
+from kame_agent.levels import is_quiet
+from kame_agent.local.client import LocalLLM
+from kame_agent.local.cores import usable_cores
+from kame_agent.oracle.activity import VoiceActivity, audio_frame
+from kame_agent.oracle.config import OracleConfig, Provider
+from kame_agent.oracle.history import History
+from kame_agent.oracle.listener import END_OF_TURN
+from kame_agent.oracle.prompt import system_prompt
+from kame_agent.oracle.providers import build_llm, build_stt
+from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.process import run_process
+from kame_agent.settings import Settings
+from kame_agent.speakers.host import start_speaker
+from kame_agent.speakers.voice import Voice
+from kame_engine.client import EngineClient
+from kame_engine.errors import KameError
+from kame_engine.frames import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE, Samples, silence
+
+QUESTIONS = (
+    "Could you tell me the capital of Japan?",
+    "How many legs does a spider have?",
+    "Which ocean is the largest on Earth?",
+    "What do you call water when it is frozen?",
+    "Who wrote the play about Romeo and Juliet?",
+    "How many hours are there in a day?",
+    "Which season comes after winter?",
+    "What is the highest mountain in the world?",
+    "How many sides does a triangle have?",
+)
+PATIENCE_SECONDS = 60
+BREATH_SECONDS = 0.5
+"""Between an answer's end and the next question."""
+SPEECH_PEAK = 0.03
+"""Speech ends with the last sample that reaches this share of the question's peak."""
+
+
+@dataclass
+class Exchange:
+    heard: str = ""
+    answer: str = ""
+    seconds: float | None = None
+    stages: dict[str, float] = field(default_factory=dict)
+
+
+class _Line:
+    """A caller in real time. A frame is sent when its last sample has been spoken."""
+
+    def __init__(self) -> None:
+        self.exchange = Exchange()
+        self.spoken_at: float | None = None
+        self.speaking = False
+        self.tap: Callable[[Samples], Awaitable[None]] | None = None
+        self._waiting: deque[Samples] = deque()
+        self._padding = 0
+
+    def ask(self, question: Samples) -> None:
+        self.exchange, self.spoken_at = Exchange(), None
+        self._padding = -len(question) % FRAME_SAMPLES
+        self._waiting.extend(np.pad(question, (0, self._padding)).reshape(-1, FRAME_SAMPLES))
+
+    async def frames(self) -> AsyncIterator[Samples]:
+        due = time.monotonic()
+        while True:
+            due += FRAME_SECONDS
+            await asyncio.sleep(due - time.monotonic())
+            if len(self._waiting) == 1:
+                self.spoken_at = due - self._padding / SAMPLE_RATE
+            frame = self._waiting.popleft() if self._waiting else silence()
+            if self.tap:
+                await self.tap(frame)
+            yield frame
+
+    async def play(self, frame: Samples) -> None:
+        if self.spoken_at and self.exchange.seconds is None and not is_quiet(frame):
+            self.exchange.seconds = time.monotonic() - self.spoken_at
+
+    async def publish(self, event: Event) -> None:
+        if isinstance(event, StateChange):
+            self.speaking = event.state == "speaking"
+        elif isinstance(event, TranscriptUpdate) and event.role == "agent" and not event.final:
+            self.exchange.answer = event.text.strip()
+        elif isinstance(event, TranscriptUpdate) and event.role == "user":
+            self.exchange.heard = event.text
+
+
+class _Sequential:
+    """The baseline waits for the turn's end, recognises, writes the answer, then speaks. It too has a cached prefix."""
+
+    def __init__(self, config: OracleConfig, instructions: str | None, line: _Line) -> None:
+        assert isinstance(config.stt, Provider) and isinstance(config.llm, Provider)
+        self.recogniser = build_stt(config.stt, config.language)
+        self.model = build_llm(config.llm)
+        self.activity = VoiceActivity()
+        self._system = system_prompt(instructions, config.language.partition("-")[0], config.timezone, False, False)
+        self._history = History(config.history_chars)
+        self._line = line
+        self._audio: deque[np.ndarray] = deque()
+        self._quiet = 0
+        line.tap = self._hear
+
+    async def prepare(self) -> None:
+        self._audio.clear()
+        if isinstance(self.model, LocalLLM):
+            await self.model.prime(self._history.to_continue(self._system), [])
+
+    async def answer(self, call: Call) -> None:
+        line, times = self._line, {}
+        await _until(lambda: line.spoken_at is not None and self._quiet >= END_OF_TURN, poll=0.005)
+        times["end of turn"] = time.monotonic()
+        recognised = await self.recogniser.recognize(audio_frame(self._audio))
+        line.exchange.heard = recognised.alternatives[0].text if recognised.alternatives else ""
+        self._history.user(str(line.spoken_at), line.exchange.heard)
+        times["recogniser"] = time.monotonic()
+        text = (await self.model.chat(chat_ctx=self._history.to_answer(self._system)).collect()).text
+        times["LLM"] = time.monotonic()
+        await call.hint(text)
+        self._history.agent(f" {text} ")
+        starts = (line.spoken_at or 0, *times.values())
+        line.exchange.stages = {name: end - start for (name, end), start in zip(times.items(), starts, strict=False)}
+
+    async def _hear(self, frame: Samples) -> None:
+        for window in await self.activity.windows(frame):
+            self._audio.append(window.pcm)
+            self._quiet = 0 if window.speech else self._quiet + 1
+
+
+def run(settings: Settings, json_path: Path | None = None, files: Sequence[Path] = ()) -> None:
+    """Hold two conversations with the CPU voice, on `files` or on questions that the voice itself speaks."""
+    if settings.model_name not in (None, "cpu"):
+        raise KameError("--conversation measures the CPU voice. Leave out --model, or give --model cpu.")
+    settings = settings.model_copy(update={"model": "cpu", "hf_repo": None, "greeting": None, "tools": []})
+    run_process(_measure(settings, _questions(settings, files), json_path))
+
+
+def _questions(settings: Settings, files: Sequence[Path]) -> list[Samples]:
+    if files:
+        questions = [np.concatenate(list(read_frames(file))) for file in files]
+    else:
+        questions = list(map(Voice(settings.voice, settings.language, lambda progress: None).speak, QUESTIONS))
+    return [audio[: np.flatnonzero(abs(audio) >= SPEECH_PEAK * abs(audio).max())[-1] + 1] for audio in questions]
+
+
+async def _measure(settings: Settings, questions: list[Samples], json_path: Path | None) -> None:
+    async with start_speaker(settings) as speaker:
+        capabilities = (await speaker.ready()).capabilities
+        assert capabilities
+        async with start_oracle(settings, capabilities) as oracle:
+            if not oracle or not isinstance(oracle.stt, Provider) or not isinstance(oracle.llm, Provider):
+                raise KameError("A conversation needs a recogniser and an LLM. Leave out --stt none and --llm none.")
+            options, memory = call_options(settings, oracle), [0]
+            ours = await _converse(speaker.client, options, questions, None, memory)
+            baseline = await _converse(speaker.client, replace(options, oracle=None), questions, oracle, [0])
+    report = {
+        "version": 1,
+        "stt": oracle.stt.model,
+        "llm": oracle.llm.model,
+        "threads": usable_cores(),
+        "memory_bytes": max(memory),
+        "kame": _summary(ours),
+        "sequential": _summary(baseline),
+    }
+    _print(ours, baseline, max(memory))
+    if json_path:
+        json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+async def _converse(
+    engine: EngineClient,
+    options: CallOptions,
+    questions: list[Samples],
+    parts: OracleConfig | None,
+    memory: list[int],
+) -> list[Exchange]:
+    """With `parts`, the baseline answers in place of the call's oracle."""
+    line, exchanges, sequential = _Line(), [], None
+    async with AsyncExitStack() as stack:
+        call = await stack.enter_async_context(Call.open(engine, options))
+        if parts:
+            await stack.enter_async_context(utils.http_context.open())
+            sequential = _Sequential(parts, options.instructions, line)
+            for part in (sequential.recogniser, sequential.model, sequential.activity):
+                stack.push_async_callback(part.aclose)
+        running = (await stack.enter_async_context(asyncio.TaskGroup())).create_task(call.run(line))
+        for question in questions:
+            await asyncio.sleep(BREATH_SECONDS)
+            if sequential:
+                await sequential.prepare()
+            line.ask(question)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PATIENCE_SECONDS + len(question) / SAMPLE_RATE):
+                    if sequential:
+                        await sequential.answer(call)
+                    await _until(lambda: line.exchange.seconds is not None and line.speaking)
+                    memory.append(_resident_bytes())
+                    await _until(lambda: not line.speaking and not call.busy)
+            exchanges.append(line.exchange)
+        running.cancel()
+    return exchanges
+
+
+async def _until(condition: Callable[[], bool], poll: float = 0.05) -> None:
+    while not condition():
+        await asyncio.sleep(poll)
+
+
+def _resident_bytes() -> int:
+    this = psutil.Process()
+    return sum(process.memory_info().rss for process in (this, *this.children(recursive=True)))
+
+
+def _median(exchanges: list[Exchange]) -> float:
+    """A question that got no answer counts as the longest wait."""
+    return statistics.median(PATIENCE_SECONDS if each.seconds is None else each.seconds for each in exchanges)
+
+
+def _summary(exchanges: list[Exchange]) -> dict[str, object]:
+    return {"median_seconds": _median(exchanges), "exchanges": [asdict(each) for each in exchanges]}
+
+
+def _print(ours: list[Exchange], baseline: list[Exchange], memory: int) -> None:
+    times = (Column(name, justify="right") for name in ("kame", "sequential"))
+    table = Table("heard", "answer", *times, title="End of speech to first sound")
+    for first, second in zip(ours, baseline, strict=True):
+        waits = ("none" if each.seconds is None else f"{each.seconds:.2f} s" for each in (first, second))
+        table.add_row(Text(first.heard), Text(first.answer), *waits)
+    table.add_section()
+    table.add_row("median", "", f"{_median(ours):.2f} s", f"{_median(baseline):.2f} s")
+    console = Console(highlight=False)
+    console.print(table)
+    if timed := [each.stages for each in baseline if each.stages]:
+        medians = (f"{name} {statistics.median(each[name] for each in timed):.2f} s" for name in timed[0])
+        console.print(f"Sequential stages: {', '.join(medians)}, then the voice.")
+    console.print(f"Ratio: {_median(ours) / _median(baseline):.2f}. Memory of all processes: {memory / 1e9:.2f} GB.")
