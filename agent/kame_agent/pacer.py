@@ -18,7 +18,7 @@ from kame_engine.frames import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE, Sample
 CHUNK_SAMPLES = 480
 """20 ms: one Opus packet, and the unit in which audio is shed."""
 CHUNK_SECONDS = CHUNK_SAMPLES / SAMPLE_RATE
-PATIENCE_SECONDS = 2.0
+PATIENCE_SECONDS = 1.8
 MAX_BACKLOG_SAMPLES = 4 * SAMPLE_RATE
 
 INTAKE_JITTER_SECONDS = 0.06
@@ -152,7 +152,7 @@ class _Backlog:
         elif self._behind_since is None:
             self._behind_since = _now()
         elif _now() - self._behind_since >= PATIENCE_SECONDS:
-            self.shed(delay - CHUNK_SAMPLES)
+            self.shed(delay)
             self._behind_since = None
 
     def shed(self, most: int, below: float = math.inf) -> int:

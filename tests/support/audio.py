@@ -23,9 +23,10 @@ def spectrogram(audio):
     return np.abs(np.fft.rfft(windows * np.hanning(2 * STEP)))[:, :80]
 
 
-def seconds_of_tone(audio, hertz):
-    """For how long a tone of at least a fifth of `tone`'s amplitude sounds."""
-    return (spectrogram(audio)[:, round(hertz / 50)] > 0.04 * STEP / 2).sum() / 100
+def seconds_of_tone(audio, *pitches):
+    """For how long all the pitches sound together, at a fifth or more of `tone`'s amplitude."""
+    columns = [round(hertz / 50) for hertz in pitches]
+    return (spectrogram(audio)[:, columns] > 0.04 * STEP / 2).all(axis=1).sum() / 100
 
 
 def likeness(sent, heard):

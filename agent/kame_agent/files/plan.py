@@ -70,8 +70,9 @@ def _destinations(recordings: Sequence[Path], given: str | None, flag: str, suff
 
 def _identity(path: Path) -> tuple[int, int] | str:
     """The same for every name of one file, links included."""
+    real = os.path.realpath(path)
     try:
-        status = path.stat()
+        status = os.stat(real)
     except OSError:
-        return os.path.realpath(path)
+        return real
     return status.st_dev, status.st_ino

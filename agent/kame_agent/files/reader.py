@@ -95,7 +95,7 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.AudioStream]]:
         # "file:" keeps a name with a colon from being taken for an address.
         with av.open(f"file:{path}", options={"format_whitelist": DEMUXERS}, metadata_errors="ignore") as container:
             if not container.streams.audio:
-                raise KameError(f"{path} has no audio track. {ADVICE}")
+                raise KameError(f"{path} holds no sound, or is cut off. {ADVICE}")
             _check_stream(path, container.streams.audio[0])
             yield container, container.streams.audio[0]
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:

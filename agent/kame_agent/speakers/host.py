@@ -32,7 +32,7 @@ async def serve_speaker(
             announce(url)
         else:
             log.info("The engine listens at %s. Reach it with: kame agent --engine %s", url, url)
-        await server.run(partial(build_speaker, settings, live))
+        await server.run(partial(build_speaker, settings, live, beside_oracle=announce is not None))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.settings import Settings
 from kame_agent.transports.livekit import STATE_ATTRIBUTE
 from kame_agent.worker.health import AgentHealth
-from kame_agent.worker.job import start_job
+from kame_agent.worker.job import prepare_process, start_job
 from kame_engine.client import EngineClient
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ async def run_agent(
     access = LiveKitAccess.from_settings(settings)
     await access.check()
     health = health or AgentHealth()
-    server = _build_server(access, health.load)
+    server = _build_server(access, options, health.load)
 
     async def accept(request: JobRequest) -> None:
         # Even with no free slot: a rejected job tells the caller nothing, so the engine does the admission.
@@ -60,7 +60,7 @@ async def run_agent(
         await server.aclose()
 
 
-def _build_server(access: LiveKitAccess, load: Callable[[], float]) -> AgentServer:
+def _build_server(access: LiveKitAccess, options: CallOptions, load: Callable[[], float]) -> AgentServer:
     # Saves 240 MB, for a turn detector that a duplex model has no use for.
     os.environ.setdefault("LIVEKIT_AGENTS_PRELOAD_LOCAL_INFERENCE", "0")
     return AgentServer(
@@ -73,7 +73,8 @@ def _build_server(access: LiveKitAccess, load: Callable[[], float]) -> AgentServ
         load_threshold=math.inf,  # Any other makes an idle worker refuse a burst of calls.
         num_idle_processes=min(os.cpu_count() or 1, MAX_IDLE_PROCESSES),
         initialize_process_timeout=PROCESS_START_SECONDS,
-        preload_modules=[start_job.__module__],
+        preload_modules=[start_job.__module__, *(["kame_agent.oracle.tandem"] if options.oracle else [])],
+        setup_fnc=partial(prepare_process, options),
         host="127.0.0.1",
         port=0,
     )

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from livekit import api, rtc
-from livekit.agents import AutoSubscribe, JobContext
+from livekit.agents import AutoSubscribe, JobContext, JobProcess
 from livekit.agents.job import DEFAULT_PARTICIPANT_KINDS
 from livekit.agents.utils.aio import cancel_and_wait
 
@@ -21,6 +21,12 @@ log = logging.getLogger(__name__)
 ERROR_ATTRIBUTE = "kame.error"
 LINGER_SECONDS = 1
 """Clients drop a participant's last attributes if its leaving reaches them in the same update."""
+
+
+def prepare_process(options: CallOptions, process: JobProcess) -> None:
+    """Runs while the process is idle, so that no caller waits for imports."""
+    if options.oracle:
+        options.oracle.preload()
 
 
 async def start_job(engine: EngineClient, options: CallOptions, allow_hints: bool, job: JobContext) -> None:

@@ -45,7 +45,8 @@ class RoomTransport:
                 await self._room.local_participant.set_attributes({STATE_ATTRIBUTE: event.state})
             elif isinstance(event, TranscriptUpdate):
                 await self._send(TRANSCRIPT_TOPIC, event)
-                await self._transcripts.publish(event)
+                if not event.typed:  # Front ends show what was typed by themselves.
+                    await self._transcripts.publish(event)
             else:
                 await self._send(ORACLE_TOPIC, event)
         except (rtc.participant.PublishDataError, rtc.participant.PublishTranscriptionError, rtc.StreamError) as error:
