@@ -62,7 +62,8 @@ def _bar(name: str, report: Callable[[Progress], None]) -> type[tqdm]:
     class ReportingBar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            super().__init__(*args, **options | {"desc": name, "disable": None})
+            options.update(desc=name, disable=None)
+            super().__init__(*args, **options)
             self._done = options.get("initial") or 0
             self._logged = -float("inf")
 

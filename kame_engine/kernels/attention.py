@@ -90,7 +90,7 @@ def _attend_part(
     inside = (dims < DIM)[None, :]
     asked = (offsets < POSITIONS)[:, None] & inside
     query_at = ((query_row * POSITIONS + offsets[:, None]) * HEADS + head) * DIM + dims[None, :]
-    query = tl.load(queries + query_at, asked & (step >= 0), other=0.0)
+    query = tl.load(queries + query_at, asked, other=0.0)
     first_key = (tl.load(slots + row).to(tl.int64) * 2 * HEADS + head) * CONTEXT
     keys = entries + first_key * DIM
     values = keys + HEADS * CONTEXT * DIM

@@ -81,7 +81,7 @@ class LMConfig:
 class MimiConfig:
     """The defaults are the published codec."""
 
-    transformer: TransformerConfig = TransformerConfig(512, 8, 8, 2048, layer_scale=True)  # noqa: RUF009
+    transformer: TransformerConfig = TransformerConfig(512, 8, 8, 2048, layer_scale=True)
     context: int = 250
     max_period: float = 10_000
     filters: int = 64

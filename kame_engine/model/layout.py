@@ -1,4 +1,4 @@
-"""Which tensors a model reads, found by building it on the meta device."""
+"""Which tensors a model reads, found by building it without values."""
 
 import math
 from functools import cache
@@ -8,18 +8,20 @@ from torch import Tensor
 
 from kame_engine.model.builder import Builder
 from kame_engine.model.config import LMConfig, MimiConfig
+from kame_engine.model.linear import Linear
 from kame_engine.model.lm import ORACLE_TABLE, LanguageModel
 from kame_engine.model.mimi import Mimi
 from kame_engine.model.weights import Shape
 
-_META = torch.device("meta")
+_META, _CPU = torch.device("meta"), torch.device("cpu")
 
 
 class Layout:
     """Weights without values, which note what is asked of them."""
 
-    def __init__(self, *optional: str) -> None:
+    def __init__(self, device: torch.device, *optional: str) -> None:
         self.shapes: dict[str, Shape] = {}
+        self._device = device
         self._optional = optional
 
     def __contains__(self, name: str) -> bool:
@@ -27,22 +29,28 @@ class Layout:
 
     def read(self, name: str, shape: Shape) -> Tensor:
         self.shapes[name] = shape
-        return torch.empty(shape, device=_META)
+        return torch.empty(shape, device=self._device)
 
     def elements(self, tables: bool | None = None) -> int:
         """In all tensors, or only in those that are (or are not) embedding tables."""
         return sum(math.prod(shape) for name, shape in self.shapes.items() if tables in (None, "emb" in name))
 
 
+class _WithoutProducts(Builder):
+    def dense(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return torch.clone
+
+
 @cache
 def lm_layout(config: LMConfig, oracle: bool = True) -> Layout:
-    layout = Layout(ORACLE_TABLE) if oracle else Layout()
+    layout = Layout(_META, ORACLE_TABLE) if oracle else Layout(_META)
     LanguageModel(config, Builder(layout, _META))
     return layout
 
 
 @cache
 def mimi_layout(config: MimiConfig, codebooks: int) -> Layout:
-    layout = Layout()
-    Mimi(config, codebooks, Builder(layout, _META))
+    # Building Mimi takes arithmetic, which on the meta device imports PyTorch's compiler for seconds.
+    layout = Layout(_CPU)
+    Mimi(config, codebooks, _WithoutProducts(layout, _CPU))
     return layout

@@ -33,8 +33,9 @@ PACKED_WIDTH = _CONTROLS + FRAME_SAMPLES
 
 def pack(rows: Sequence[Row], packed: Samples) -> None:
     """Fill `packed` [len(rows), PACKED_WIDTH], with integers as their bits."""
-    packed[:, :_INTEGERS].view(np.int32)[:] = [row[:_INTEGERS] for row in rows]
-    packed[:, _INTEGERS:_CONTROLS] = [row[_INTEGERS:_CONTROLS] for row in rows]
+    controls = np.array([row[:_CONTROLS] for row in rows], dtype=np.float64)
+    packed[:, :_INTEGERS].view(np.int32)[:] = controls[:, :_INTEGERS]
+    packed[:, _INTEGERS:_CONTROLS] = controls[:, _INTEGERS:]
     for target, row in zip(packed[:, _CONTROLS:], rows, strict=True):
         target[:] = 0 if row.audio is None else row.audio
 
@@ -53,7 +54,7 @@ class Batch:
         )
         temperature, text_temperature = (column.clone() for column in packed[:, _INTEGERS:_CONTROLS].unbind(1))
         return cls(
-            Rows(slots, positions, host and [(row.slot, row.position) for row in host]),
+            Rows(slots, positions, [(row.slot, row.position) for row in host] if host else None),
             Controls(oracle, noise_key, temperature, text_temperature, top_k, text_top_k),
             packed[:, _CONTROLS:],
         )

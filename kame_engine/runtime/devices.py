@@ -1,5 +1,7 @@
 """Choosing a device, and what it can hold."""
 
+import platform
+import re
 from pathlib import Path
 
 import psutil
@@ -35,6 +37,15 @@ def usual_dtype(device: torch.device) -> torch.dtype:
 
 def device_name(device: torch.device) -> str:
     return "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device_name(device)}, torch {torch.__version__}"
+    details = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
+    name = named[1] if named else platform.processor() or platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def free_bytes(device: torch.device) -> int:

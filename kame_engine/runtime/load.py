@@ -14,7 +14,7 @@ from kame_engine.frames import FRAME_SECONDS
 from kame_engine.kernels import Kernels, triton_kernels
 from kame_engine.model.builder import Builder
 from kame_engine.model.generator import Generator
-from kame_engine.model.lm import LanguageModel
+from kame_engine.model.lm import ORACLE_TABLE, LanguageModel
 from kame_engine.model.mimi import Mimi
 from kame_engine.options import ModelOptions
 from kame_engine.protocol import Capabilities, Progress
@@ -59,6 +59,18 @@ class Blueprint:
             checkpoint = PublishedCheckpoint(options, report)
         return cls(options, checkpoint, make_plan(checkpoint, options, device, free_bytes(device)))
 
+    def open(self) -> Contents:
+        """Fetch and check the files, and say what is about to run."""
+        plan = self.plan
+        if plan.notice:
+            log.warning("%s", plan.notice)
+        contents = self.checkpoint.open()
+        if plan.device.type == "cpu" and plan.weight_bytes < _ONE_THREAD_BELOW_BYTES:
+            torch.set_num_threads(1)  # Waking a second thread would cost more than any product here.
+        sizes = f"{plan.weight_bytes / GIB:.2f} GiB of weights, and {plan.bytes_per_call / GIB:.2f} GiB for each call"
+        log.info("Loading %s (%s) on %s: %s", self.options.model, plan.form, device_name(plan.device), sizes)
+        return contents
+
     def build(self, contents: Contents, kernels: Kernels | None = None) -> tuple[Mimi, Generator]:
         plan = self.plan
         kernels = kernels or _kernels_for(plan.device)
@@ -71,34 +83,31 @@ class Blueprint:
             torch.cuda.empty_cache()
         return mimi, generator
 
+    def runner(self, contents: Contents) -> Runner:
+        """The models, with state for as many calls as may be admitted."""
+        slots = min(self.plan.calls_in_memory, self.options.max_calls or MOST_CALLS[self.plan.device.type])
+        return Runner(Step(*self.build(contents), slots))
+
+    def speaker(self, runner: Runner, contents: Contents, slots: int) -> ModelSpeaker:
+        delay_frames = self.plan.lm.first_output_step - 1
+        capabilities = Capabilities(self.options.model, "duplex", ORACLE_TABLE in contents.lm, delay_frames)
+        return ModelSpeaker(runner, contents.tokenizer, self.checkpoint.generation, capabilities, slots)
+
 
 def load_model(options: ModelOptions, report: Report = _ignore) -> ModelSpeaker:
     """Fetch, check, load and warm up a model, for `Engine` to step. Raises `KameError` for what a user can mend."""
     blueprint = Blueprint.draw(options, report)
-    plan = blueprint.plan
-    if plan.notice:
-        log.warning("%s", plan.notice)
-    contents = blueprint.checkpoint.open()
-    if plan.device.type == "cpu" and plan.weight_bytes < _ONE_THREAD_BELOW_BYTES:
-        torch.set_num_threads(1)  # Waking a second thread would cost more than any product here.
-    log.info(
-        "Loading %s on %s: %.2f GiB of weights, and %.2f GiB for each call",
-        *(options.model, device_name(plan.device), plan.weight_bytes / GIB, plan.bytes_per_call / GIB),
-    )
+    contents, device = blueprint.open(), blueprint.plan.device
     try:
-        with on_device(plan.device):
+        with on_device(device):
             report(Progress(f"Loading {options.model}"))
-            mimi, generator = blueprint.build(contents)
+            runner = blueprint.runner(contents)
             report(Progress("Warming up"))
-            slots = min(plan.calls_in_memory, options.max_calls or MOST_CALLS[plan.device.type])
-            runner = Runner(Step(mimi, generator, slots))
-            slots = _warm_up(runner, options)
+            return blueprint.speaker(runner, contents, _warm_up(runner, options))
     except torch.OutOfMemoryError:
         raise KameError(
-            f"{device_name(plan.device)} ran out of memory. Stop other programs on it, or lower --max-calls."
+            f"{device_name(device)} ran out of memory. Stop other programs on it, or lower --max-calls."
         ) from None
-    capabilities = Capabilities(options.model, "duplex", generator.model.has_oracle, plan.lm.first_output_step - 1)
-    return ModelSpeaker(runner, contents.tokenizer, blueprint.checkpoint.generation, capabilities, slots)
 
 
 def gpu_shortfall(options: ModelOptions) -> str | None:
@@ -128,8 +137,9 @@ def _warm_up(runner: Runner, options: ModelOptions) -> int:
         rehearsal.prepare()
     if not options.live:
         return slots
-    calls = options.max_calls or rehearsal.calls_in_time()
-    seconds = rehearsal.seconds(calls)
+    full = runner.step.config.context
+    calls = options.max_calls or rehearsal.calls_in_time(full)
+    seconds = rehearsal.seconds(calls, full)
     limit = "--max-calls" if options.max_calls else "step time" if calls < slots else "memory and the default limit"
     log.info("Capacity is %d, set by %s; a step of that many full calls takes %.0f ms", calls, limit, 1e3 * seconds)
     if seconds > FRAME_SECONDS:

@@ -44,6 +44,11 @@ class Plan:
     """A lossy mode that was not asked for, and why."""
 
     @property
+    def form(self) -> str:
+        parts = [str(self.dtype).removeprefix("torch."), f"context {self.context}"]
+        return ", ".join(parts + ["int8 weights"] * self.int8_weights + ["int8 cache"] * self.int8_cache)
+
+    @property
     def cache(self) -> CacheSpec:
         dtype = torch.int8 if self.int8_cache else self.dtype
         return CacheSpec(self.lm.temporal, self.context, self.lm.max_period, dtype, sinks=self.sinks)

@@ -52,9 +52,8 @@ class Rehearsal:
         if step.device.type == "cuda" and step.kernels.capturable:
             runner.capture(buckets(step.slots))
 
-    def seconds(self, calls: int) -> float:
-        """The time of a step with full caches."""
-        rows = self.rows([self._runner.step.config.context] * calls)
+    def seconds(self, calls: int, position: int) -> float:
+        rows = self.rows([position] * calls)
         times: list[float] = []
         while len(times) < 2 or (len(times) < 5 and sum(times) < 1):
             started = time.perf_counter()
@@ -62,14 +61,13 @@ class Rehearsal:
             times.append(time.perf_counter() - started)
         return sorted(times)[(len(times) - 1) // 2]
 
-    def calls_in_time(self, budget: float = STEP_BUDGET_SECONDS) -> int:
-        """The most full calls that a step carries within the budget, and at least 1."""
+    def calls_in_time(self, position: int) -> int:
+        """The most calls at `position` that a step carries within the budget, and at least 1."""
         fitting, too_many = 1, self._runner.step.slots + 1
-        while too_many - fitting > max(1, fitting // 16):
-            calls = min(2 * fitting, (fitting + too_many + 1) // 2)
-            if self.seconds(calls) <= budget:
+        while too_many - fitting > 1:
+            calls = min(2 * fitting, (fitting + too_many) // 2)
+            if self.seconds(calls, position) <= STEP_BUDGET_SECONDS:
                 fitting = calls
             else:
                 too_many = calls
-        last = too_many - 1
-        return last if last > fitting and self.seconds(last) <= budget else fitting
+        return fitting

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kame_agent.cli import agent, engine, run, serve, token
+from kame_agent.cli import agent, bench, engine, run, serve, token
 from kame_engine.errors import KameError
 
 app = typer.Typer(
@@ -12,7 +12,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, engine.engine, agent.agent, run.run, token.token):
+for command in (serve.serve, engine.engine, agent.agent, run.run, bench.bench, token.token):
     app.command()(command)
 
 

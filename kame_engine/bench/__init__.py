@@ -1,0 +1,1 @@
+"""The engine's benchmark. docs/performance.md gives its method and results."""

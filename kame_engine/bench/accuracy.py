@@ -1,0 +1,67 @@
+"""How far each lossy mode moves the logits from float32's, on the same tokens."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kame_engine.model.cache import Cache
+from kame_engine.model.rows import Rows
+from kame_engine.options import ModelOptions
+from kame_engine.runtime.load import Blueprint
+from kame_engine.runtime.runner import on_device
+
+MODES: dict[str, dict] = {
+    "--dtype bfloat16": {"dtype": torch.bfloat16},
+    "--dtype float16": {"dtype": torch.float16},
+    "--kv-dtype int8": {"int8_cache": True},
+    "--quantize int8": {"int8_weights": True},
+    "--quantize int8 --kv-dtype int8": {"int8_weights": True, "int8_cache": True},
+}
+
+
+@dataclass(frozen=True)
+class LogitError:
+    text: float
+    """The norm of the difference over the norm of float32's logits."""
+    audio: float
+    same_best_text: float
+    """The share of frames whose likeliest text token is float32's."""
+
+
+def logit_errors(model: ModelOptions, frames: int) -> dict[str, LogitError]:
+    """Each mode alone: the int8 ones are on top of float32."""
+    blueprint = Blueprint.draw(replace(model, dtype="float32", quantize="none", kv_dtype="auto"))
+    exact = blueprint.plan
+    text, audio = _logits(replace(blueprint, plan=exact), frames)
+    errors = {}
+    for name, change in MODES.items():
+        lossy_text, lossy_audio = _logits(replace(blueprint, plan=replace(exact, **change)), frames)
+        errors[name] = LogitError(
+            float((lossy_text - text).norm() / text.norm()),
+            float((lossy_audio - audio).norm() / audio.norm()),
+            float((lossy_text.argmax(dim=1) == text.argmax(dim=1)).float().mean()),
+        )
+    return errors
+
+
+@torch.inference_mode()
+def _logits(blueprint: Blueprint, frames: int) -> tuple[Tensor, Tensor]:
+    plan, config = blueprint.plan, blueprint.plan.lm
+    with on_device(plan.device):
+        model = blueprint.build(blueprint.checkpoint.open())[1].model
+        cache = Cache(plan.cache, 1, plan.device)
+        shape = (frames + 1, 1, len(config.delays) + model.has_oracle)
+        tokens = torch.randint(min(config.card, config.text_card), shape, generator=torch.Generator().manual_seed(0))
+        tokens = tokens.to(plan.device)
+        condition = None if model.conditions is None else model.conditions[:1]
+        text, audio = [], []
+        for frame in range(frames):
+            context = model(
+                tokens[frame], condition, cache.attention(Rows.of([(0, frame)], plan.device), model.kernels)
+            )
+            text.append(model.text_logits(context))
+            depth_cache = model.depth.new_cache(context)
+            for step in range(config.agent_streams):
+                audio.append(model.depth(step, context, tokens[frame + 1, :, step], depth_cache))
+    return torch.cat(text).float().cpu(), torch.cat(audio).float().cpu()

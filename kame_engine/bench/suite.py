@@ -1,0 +1,165 @@
+"""One run of the benchmark."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kame_engine.bench import peer
+from kame_engine.bench.live import LiveResult, measure_live
+from kame_engine.bench.ours import OurSubject
+from kame_engine.bench.timing import Spread, read_bandwidth, time_subjects, used_bytes
+from kame_engine.checkpoint.source import Contents
+from kame_engine.frames import FRAME_SAMPLES, Samples
+from kame_engine.model.mimi import codec_cache
+from kame_engine.options import ModelOptions
+from kame_engine.runtime.batch import Row, pack
+from kame_engine.runtime.devices import describe_hardware
+from kame_engine.runtime.load import Blueprint
+from kame_engine.runtime.plan import Plan
+from kame_engine.runtime.runner import Runner, buckets, on_device
+from kame_engine.runtime.warmup import Rehearsal
+
+log = logging.getLogger(__name__)
+
+_SWEEP_STEPS = 10
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    calls: int = 1
+    fill: float = 1.0
+    steps: int = 100
+    against_moshi: bool = False
+    find_capacity: bool = False
+    sweep: bool = False
+    profile: Path | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    stages: dict[str, Spread]
+    memory_bytes: int
+
+
+@dataclass
+class Results:
+    model: str
+    hardware: str
+    form: str
+    calls: int
+    slots: int
+    fill: float
+    bandwidth: float = 0
+    floor_ms: float = 0
+    ours: Side | None = None
+    moshi: Side | None = None
+    moshi_note: str = ""
+    capacity: int | None = None
+    sweep: dict[int, Spread] = field(default_factory=dict)
+    live: LiveResult | None = None
+    server_ms_per_frame: float | None = None
+    version: int = 1
+
+
+class _Aged(Runner):
+    """Starts each call in the middle of its context."""
+
+    def __init__(self, runner: Runner, age: int) -> None:
+        self.step, self._runner, self._age = runner.step, runner, age
+
+    def run(self, rows: Sequence[Row]) -> Samples:
+        return self._runner.run([row._replace(position=row.position + self._age) for row in rows])
+
+
+class _WithoutModel(Runner):
+    """All of the host's work for a step, and none of the model's."""
+
+    def run(self, rows: Sequence[Row]) -> Samples:
+        pack(rows, self._host_input[: len(rows)].numpy())
+        return np.full((len(rows), FRAME_SAMPLES + 1), 100, dtype=np.float32)
+
+
+def run_bench(model: ModelOptions, options: BenchOptions) -> Results:
+    slots = model.max_calls if options.find_capacity else max(options.calls, model.max_calls or 1)
+    blueprint = Blueprint.draw(replace(model, max_calls=slots))
+    plan = blueprint.plan
+    if options.against_moshi:
+        peer.require_moshi(plan)
+    contents = blueprint.open()
+    results = Results(model.model, describe_hardware(plan.device), plan.form, options.calls, 0, options.fill)
+    with on_device(plan.device):
+        results.bandwidth = read_bandwidth(plan.device)
+        _measure_engine(blueprint, contents, options, results)
+        if options.against_moshi and plan.device.type == "cuda":
+            # The two may not fit on the card together.
+            try:
+                subject, memory = _load_peer(plan, contents, results)
+                results.moshi = Side(time_subjects([subject], options.steps)[0], memory)
+            except torch.OutOfMemoryError:
+                results.moshi_note = "moshi ran out of memory."
+    results.floor_ms = 1e3 * _bytes_read(plan, results.calls, options.fill) / results.bandwidth
+    return results
+
+
+def _measure_engine(blueprint: Blueprint, contents: Contents, options: BenchOptions, results: Results) -> None:
+    plan = blueprint.plan
+    position = round(options.fill * plan.context)
+    before = used_bytes(plan.device)
+    runner = blueprint.runner(contents)
+    rehearsal = Rehearsal(runner)
+    rehearsal.prepare()
+    results.slots = runner.step.slots
+    if options.find_capacity:
+        results.calls = results.capacity = rehearsal.calls_in_time(position)
+    ours = OurSubject(runner, rehearsal, results.calls, position)
+    ours.timed_step()
+    memory = used_bytes(plan.device) - before
+
+    log.info("Timing %d steps", options.steps)
+    if options.against_moshi and plan.device.type == "cpu":
+        theirs, their_memory = _load_peer(plan, contents, results)
+        stages, their_stages = time_subjects([ours, theirs], options.steps)
+        results.moshi = Side(their_stages, their_memory)
+    else:
+        [stages] = time_subjects([ours], options.steps)
+    results.ours = Side(stages, memory)
+
+    if options.sweep:
+        for calls in buckets(results.calls):
+            subject = OurSubject(runner, rehearsal, calls, position)
+            results.sweep[calls] = time_subjects([subject], _SWEEP_STEPS)[0]["step"]
+    if options.profile:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            for _ in range(3):
+                runner.run(rehearsal.rows([position + plan.lm.first_output_step] * results.calls))
+        profile.export_chrome_trace(str(options.profile))
+
+    log.info("Serving real-time callers")
+    frames, calls = options.steps, results.calls
+    results.live = measure_live(blueprint.speaker(_Aged(runner, position), contents, calls), calls, frames)
+    without_model = blueprint.speaker(_WithoutModel(runner.step), contents, calls)
+    results.server_ms_per_frame = measure_live(without_model, calls, frames).cpu_ms_per_frame
+
+
+def _load_peer(plan: Plan, contents: Contents, results: Results) -> tuple[peer.MoshiSubject, int]:
+    log.info("Loading and warming up moshi")
+    peer.import_moshi()
+    before = used_bytes(plan.device)
+    subject = peer.MoshiSubject(plan, contents, results.calls)
+    subject.restart(compiled=False)
+    memory = used_bytes(plan.device) - before
+    subject.choose_faster_mode()
+    results.moshi_note = f"moshi ran {'with' if subject.compiled else 'without'} torch.compile, the faster way here."
+    return subject, memory
+
+
+def _bytes_read(plan: Plan, calls: int, fill: float) -> float:
+    """The least that a step reads: each weight that is not a look-up table, and each call's caches."""
+    codec = 2 * codec_cache(plan.mimi).bytes_per_slot
+    codec_fill = min(fill * plan.context * plan.mimi.positions / plan.mimi.context, 1)
+    caches = (plan.cache_bytes_per_call - codec) * fill + codec * codec_fill
+    return plan.lm_matrix_bytes + plan.mimi_bytes + calls * caches
