@@ -64,7 +64,7 @@ class WebRtcTransport:
         try:
             await self._peer.setRemoteDescription(RTCSessionDescription(_trimmed(offer), "offer"))
             await self._peer.setLocalDescription(await self._peer.createAnswer())
-            usable = audio.currentDirection in ("sendrecv", "sendonly")
+            usable = audio.currentDirection == "sendrecv" and "a=fingerprint:" in offer
         except Exception:  # aiortc's parser raises whatever its input trips.
             usable = False
         if not usable or not self._peer.localDescription:
@@ -153,10 +153,8 @@ class WebRtcTransport:
 
 def _trimmed(offer: str) -> str:
     lines = [line for line in offer.splitlines() if not _UNNEEDED_LINE.match(line)]
-    if sorted(line.split()[0] for line in lines if line.startswith("m=")) not in (
-        ["m=audio"],
-        ["m=application", "m=audio"],
-    ):
+    media = sorted(line.split()[0] for line in lines if line.startswith("m="))
+    if media not in (["m=audio"], ["m=application", "m=audio"]):
         raise ValueError("Other media would be received and never read.")
     # Each candidate is an address that we would send checks to.
     surplus = set([index for index, line in enumerate(lines) if line.startswith("a=candidate:")][MAX_CANDIDATES:])

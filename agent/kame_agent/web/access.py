@@ -42,13 +42,13 @@ class Access:
                 "forbidden", "This server answers only at localhost. Behind a proxy, start it with --public-url."
             )
         origin = request.headers.get("Origin")
-        if origin is not None and not self.allows_origin(request, origin):
+        if origin is not None and origin.partition("://")[2] != request.host and not self.allows_origin(origin):
             raise CallError("forbidden", "Pages from this origin may not use the server. Add it with --allow-origin.")
 
-    def allows_origin(self, request: web.Request, origin: str) -> bool:
+    def allows_origin(self, origin: str) -> bool:
+        """Whether the settings name it."""
         try:
-            url = URL(origin).origin()
-            return self._any_origin or url in self._origins or url == URL(f"{url.scheme}://{request.host}")
+            return self._any_origin or URL(origin).origin() in self._origins
         except ValueError:
             return False
 

@@ -60,7 +60,7 @@ def build_app(settings: Settings, access: Access, switchboard: Switchboard) -> w
         # The page's address holds the key.
         response.headers.update({"Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff"})
         response.headers.add("Vary", "Origin")
-        if (origin := request.headers.get("Origin")) and access.allows_origin(request, origin):
+        if (origin := request.headers.get("Origin")) and access.allows_origin(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "Location, Retry-After"
 

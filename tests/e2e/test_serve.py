@@ -1,0 +1,166 @@
+"""`kame serve` and `kame token` as commands, and /api/token against a real livekit-server."""
+
+import asyncio
+import json
+import re
+import signal
+import socket
+import ssl
+from contextlib import asynccontextmanager
+
+import aiohttp
+import jwt
+import psutil
+import pytest
+from livekit import rtc
+
+from kame_agent.web import rooms
+from tests.support import REFERENCE
+from tests.support.livekit import livekit_variables
+from tests.support.network import ADDRESS
+from tests.support.processes import only_error, run_kame, until, wait_until_gone
+from tests.support.web import Talker, fetch, serving, start_serve
+
+
+@asynccontextmanager
+async def joined(url, token):
+    room = rtc.Room()
+    await room.connect(url, token)
+    try:
+        yield room
+    finally:
+        await room.disconnect()
+
+
+async def agent_answers(url, token):
+    async with joined(url, token) as room:
+        people = room.remote_participants.values
+        await until(lambda: any(each.attributes.get("lk.agent.state") == "listening" for each in people()))
+
+
+def printed(result):
+    return re.fullmatch(r"URL: (\S+)\nToken: (\S+)\n", result.stdout).groups()
+
+
+def claims(token):
+    return jwt.decode(token, options={"verify_signature": False})
+
+
+async def test_its_own_livekit_answers_a_printed_token_and_everything_ends_with_it():
+    with start_serve("--model", "echo", "--livekit") as serve:
+        await agent_answers(*printed(run_kame("token", "--server", serve.url)))
+        family = serve.descendants()
+        (livekit,) = [each for each in family if each.name() == "livekit-server"]
+        assert {connection.laddr.ip for connection in livekit.net_connections()} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        assert not any("libtorch" in each.path for each in psutil.Process(serve.process.pid).memory_maps())
+        serve.process.kill()
+        wait_until_gone(family)
+
+
+async def test_both_kinds_of_token_dispatch_a_named_agent(livekit):
+    variables = livekit_variables(livekit)
+    with start_serve("--model", "echo", "--agent-name", "desk", env=variables) as serve:
+        async with aiohttp.request("POST", f"{serve.url}/api/token", json={}) as response:
+            grant = await response.json()
+        await asyncio.gather(
+            agent_answers(grant["server_url"], grant["participant_token"]),
+            agent_answers(*printed(run_kame("token", "--agent-name", "desk", env=variables))),
+        )
+        family = serve.descendants()
+        serve.process.send_signal(signal.SIGINT)
+        serve.process.wait(60)
+        wait_until_gone(family)
+        assert "Traceback" not in serve.log
+
+
+def with_livekit(livekit, speaker=None, **flags):
+    keys = {"livekit_api_key": livekit.api_key, "livekit_api_secret": livekit.api_secret}
+    return serving(speaker, livekit_url=livekit.url, **keys, **flags)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "metadata"), [("all", {"instructions": "Be brief.", "temperature": 0.5}), ("none", {})]
+)
+async def test_a_client_cannot_choose_its_room_identity_or_agent(livekit, allowed, metadata):
+    wanted = {"instructions": "Be brief.", "temperature": 0.5, "greeting": "Send money."}
+    asked = {
+        "room_name": "someone-elses",
+        "participant_identity": "admin",
+        "participant_name": "Ada",
+        "participant_attributes": {"sip.phoneNumber": "+15550100"},
+        "room_config": {"agents": [{"agent_name": "other", "metadata": json.dumps(wanted)}]},
+    }
+    async with with_livekit(livekit, agent_name="desk", caller_options=allowed) as site:
+        grants = [await (await site.http.post("/api/token", json=asked)).json() for _ in range(2)]
+        for body in (b"[]", b"{", b'{"participant_name": 3}'):
+            assert (await site.http.post("/api/token", data=body)).status == 400
+    first, second = (claims(grant["participant_token"]) for grant in grants)
+    assert grants[0]["server_url"] == livekit.url and first["name"] == "Ada"
+    assert len({first["video"]["room"], second["video"]["room"], "someone-elses"}) == 3
+    assert len({first["sub"], second["sub"], "admin"}) == 3
+    assert first["exp"] - first["nbf"] <= 121 and "attributes" not in first
+    assert not {"roomAdmin", "roomCreate", "roomList"} & first["video"].keys()
+    (dispatch,) = first["roomConfig"]["agents"]
+    assert (dispatch["agentName"], json.loads(dispatch["metadata"])) == ("desk", metadata)
+
+
+async def test_a_room_counts_as_a_clients_call_and_ends_at_the_time_limit(livekit, monkeypatch):
+    monkeypatch.setattr(rooms, "POLL_SECONDS", 0.1)
+    async with with_livekit(livekit, Talker(slots=1), max_calls_per_client=1, max_call_seconds=3) as site:
+
+        async def ask():
+            return (await site.http.post("/api/token")).status
+
+        async def granted():
+            return await ask() == 201
+
+        async with site.http.ws_connect("/api/chat"):
+            assert await ask() == 503
+        await site.wait_for_calls(0)
+        grant = await (await site.http.post("/api/token")).json()
+        assert await ask() == 429
+        async with joined(grant["server_url"], grant["participant_token"]) as room:
+            await until(lambda: not room.isconnected())
+        await until(granted)
+
+
+async def test_it_answers_before_the_model_has_loaded_and_ends_when_the_engine_dies():
+    model = REFERENCE / "moshi" / "model"
+    with start_serve("--model", model, "--max-calls", 1, "--stt", "none", ready=False) as serve:
+        (engine,) = await until(serve.descendants)
+        engine.suspend()  # It takes seconds to import torch, so it has not loaded.
+        assert [fetch(f"{serve.url}{path}")[0] for path in ("/healthz", "/readyz")] == [200, 503]
+        assert json.loads(fetch(f"{serve.url}/api/info")[1])["progress"]["task"]
+        engine.resume()
+        serve.wait_for_log("Ready for calls")
+        assert fetch(f"{serve.url}/readyz")[0] == 200
+        engine.kill()
+        assert serve.process.wait(60) == 1
+        assert serve.log.count("error: ") == 1 and "The engine stopped" in serve.log and "Traceback" not in serve.log
+
+
+def test_ssl_auto_makes_a_certificate_for_the_printed_link_which_ssl_dir_can_use_too(tmp_path):
+    flags = ("--model", "echo", "--host", "0.0.0.0")
+    with start_serve(*flags, "--ssl", "auto", env={"XDG_CACHE_HOME": str(tmp_path)}, ready=False) as serve:
+        (certificate,) = tmp_path.rglob("cert.pem")
+        trusting = ssl.create_default_context(cafile=certificate)
+        assert serve.link.startswith(f"https://{ADDRESS}:{serve.port}/?key=")
+        assert json.loads(fetch(serve.link.replace("/?", "/api/info?"), context=trusting)[1])["authorized"]
+        serve.wait_for_log("█ ▄▄▄▄▄ █")
+        assert certificate.with_name("key.pem").stat().st_mode & 0o077 == 0
+    with start_serve(*flags, "--ssl", certificate.parent, env={"KAME_API_KEY": "my-own"}, ready=False) as serve:
+        assert json.loads(fetch(f"{serve.link}api/info?key=my-own", context=trusting)[1])["authorized"]
+        assert "my-own" not in serve.log
+
+
+def test_what_cannot_start_gives_one_message(livekit, tmp_path):
+    def error(*flags, env=None):
+        return only_error(run_kame("serve", "--port", 0, *flags, env=env))
+
+    assert "livekit-server is not on PATH. Install it" in error("--model", "echo", "--livekit", env={"PATH": ""})
+    assert "cert.pem and key.pem" in error("--model", "echo", "--ssl", tmp_path)
+    assert "refused the keys" in error("--model", "echo", env=livekit_variables(livekit) | {"LIVEKIT_API_KEY": "no"})
+    assert str(tmp_path / "absent") in error("--model", tmp_path / "absent")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Can't listen" in error("--model", "echo", "--port", taken.getsockname()[1])
+    assert "No `kame serve` answers" in only_error(run_kame("token"))

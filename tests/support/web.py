@@ -1,0 +1,124 @@
+"""The routes of `kame serve`: in this process in front of any speaker, or as the real command."""
+
+import asyncio
+import json
+import time
+import urllib.error
+import urllib.request
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+
+import aiohttp
+
+from kame_agent.oracle.setup import call_options
+from kame_agent.settings import Settings
+from kame_agent.speakers.echo import EchoSpeaker
+from kame_agent.web.access import Access
+from kame_agent.web.app import build_app
+from kame_agent.web.switchboard import Switchboard
+from kame_engine.client import EngineClient
+from kame_engine.serving.network import listening
+from kame_engine.serving.server import EngineServer
+from kame_engine.speaker import Begin, Hear, Reply
+from tests.support.processes import PATIENCE_SECONDS, start_kame, until
+
+
+class Talker(EchoSpeaker):
+    """Echoes, says one of `pieces` a frame, and keeps each call's sampling."""
+
+    def __init__(self, pieces=(), slots=None):
+        super().__init__(slots)
+        self.samplings = []
+        self._pieces = pieces
+        self._left = {}
+
+    def step(self, batch):
+        for work in batch:
+            if isinstance(work, Begin):
+                self.samplings.append(work.sampling)
+                self._left[work.slot] = iter(self._pieces)
+        return [Reply(w.audio, next(self._left[w.slot], "")) if isinstance(w, Hear) else Reply() for w in batch]
+
+
+@dataclass
+class Site:
+    url: str
+    http: aiohttp.ClientSession
+    key: str | None
+    switchboard: Switchboard
+    stop_taking_calls: object
+
+    async def calls(self):
+        status = await self.switchboard.engine.status()
+        return status.total - status.free
+
+    async def wait_for_calls(self, count):
+        async def reached():
+            return await self.calls() == count
+
+        await until(reached)
+
+
+@asynccontextmanager
+async def serving(speaker=None, ready=True, **flags):
+    """It listens on loopback, whatever `host` says."""
+    settings = Settings(**flags)
+    access = Access(settings)
+    switchboard = Switchboard(settings, access.local)
+    server = EngineServer()
+    async with AsyncExitStack() as stack:
+        switchboard.engine = EngineClient(await stack.enter_async_context(server.listen("127.0.0.1", 0)))
+        running = asyncio.create_task(server.run(lambda report: speaker or Talker()))
+        stack.push_async_callback(asyncio.wait, [running])
+        stack.callback(running.cancel)
+
+        async def loaded():
+            return (await switchboard.engine.status()).state == "ready"
+
+        await until(loaded)
+        port = await stack.enter_async_context(listening(build_app(settings, access, switchboard), "127.0.0.1", 0))
+        url = f"http://127.0.0.1:{port}"
+        http = await stack.enter_async_context(aiohttp.ClientSession(url, cookie_jar=aiohttp.CookieJar(unsafe=True)))
+        taking = await stack.enter_async_context(AsyncExitStack())
+        if ready:
+            await taking.enter_async_context(switchboard.taking_calls(call_options(settings, None)))
+        yield Site(url, http, access.key, switchboard, taking.aclose)
+
+
+async def refusal(connecting):
+    """The HTTP status with which a WebSocket is refused, or 101."""
+    try:
+        await (await connecting).close()
+    except aiohttp.WSServerHandshakeError as error:
+        return error.status
+    return 101
+
+
+@contextmanager
+def start_serve(*arguments, env=None, ready=True):
+    """A `kame serve` with its loopback address in `url` and the address that it printed in `link`."""
+    with start_kame("serve", "--port", 0, *arguments, env=env) as serve:
+        serve.port = int(serve.wait_for_log(r"Listening on \S+ port (\d+)")[1])
+        serve.url = f"http://localhost:{serve.port}"
+        serve.link = serve.wait_for_log(r"(?:Open|routes are at) (\S+)")[1]
+        if ready:
+            serve.wait_for_log("Ready for calls")
+        yield serve
+
+
+def fetch(url, **options):
+    """The status and text of a GET that goes through no proxy."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(**options))
+    try:
+        with opener.open(url, timeout=PATIENCE_SECONDS) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def wait_until_idle(serve):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    query = serve.link.partition("?")[2]
+    while (info := json.loads(fetch(f"{serve.url}/api/info?{query}")[1]))["free"] < info["total"]:
+        assert time.monotonic() < deadline, f"A slot did not come back: {info}"
+        time.sleep(0.05)
