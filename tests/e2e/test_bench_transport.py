@@ -5,10 +5,11 @@ from kame_agent.bench.transport import round_trip
 from kame_agent.settings import Settings
 
 
-def test_each_transport_is_measured_beside_its_pass_through(livekit, tmp_path, capsys, monkeypatch):
+def test_each_transport_is_measured_beside_its_pass_through(livekit, capsys, monkeypatch):
     monkeypatch.setattr(round_trip, "WARM_UP_TONES", 1)
-    transport.run(Settings(model="echo"), tmp_path / "report.json", tones=4)
-    results = json.loads((tmp_path / "report.json").read_text())["transports"]
+    report = json.loads(json.dumps(transport.measure(Settings(model="echo"), tones=4)))
+    transport.show(report)
+    results = report["transports"]
     assert results.keys() == {"livekit", "webrtc", "moshi", "websocket"}
     for result in results.values():
         # However fast the machine, a packet takes 20 ms to speak.
@@ -20,5 +21,5 @@ def test_each_transport_is_measured_beside_its_pass_through(livekit, tmp_path, c
 def test_livekit_is_skipped_with_its_reason_where_it_is_not_installed(capsys, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(transport, "LINES", {"livekit": transport.LINES["livekit"]})
-    transport.run(Settings())
+    transport.show(transport.measure(Settings()))
     assert "LiveKit was skipped: livekit-server is not on PATH" in capsys.readouterr().out

@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kame_agent.bench.transport.lines import livekit_line, moshi_line, pcm_line, webrtc_line
-from kame_agent.bench.transport.round_trip import measure
+from kame_agent.bench.transport.round_trip import time_line
 from kame_agent.children import start_child
 from kame_agent.livekit_server import HOST, INSTALL, LocalLiveKit, free_port
 from kame_agent.settings import Settings
@@ -36,23 +36,21 @@ LABELS = {
 }
 
 
-def run(settings: Settings, json_path: Path | None = None, tones: int = 20) -> None:
+def measure(settings: Settings, tones: int = 20) -> dict[str, Any]:
     if settings.model_name not in (None, "echo"):
         raise KameError("--transport times a tone that comes back, which only --model echo does. Give that, or none.")
-    console = Console()
-    with console.status("Timing tones through each transport"):
+    with Console(stderr=True).status("Timing tones through each transport"):
         results = asyncio.run(_compare(tones))
-    console.print(_table(results))
-    for name, result in results.items():
+    machine = {"platform": platform.platform(), "cores": os.cpu_count()}
+    return {"version": VERSION, "machine": machine, "target_ms": TARGET_MS, "transports": results}
+
+
+def show(report: dict[str, Any]) -> None:
+    console = Console()
+    console.print(_table(report["transports"]))
+    for name, result in report["transports"].items():
         if "skipped" in result:
             console.print(f"{LABELS[name]} was skipped: {result['skipped']}", markup=False)
-    if json_path:
-        machine = {"platform": platform.platform(), "cores": os.cpu_count()}
-        report = {"version": VERSION, "machine": machine, "target_ms": TARGET_MS, "transports": results}
-        try:
-            json_path.write_text(json.dumps(report, indent=2) + "\n")
-        except OSError as error:
-            raise KameError(f"Can't write {json_path}: {error.strerror}. Choose another path.") from None
 
 
 async def _compare(tones: int) -> dict[str, dict[str, Any]]:
@@ -68,7 +66,7 @@ async def _compare(tones: int) -> dict[str, dict[str, Any]]:
         for name, line in LINES.items():
             if name not in results:
                 # At the same time, so that both meet the same machine.
-                pair = await asyncio.gather(measure(line, ours, tones), measure(line, bare.url, tones))
+                pair = await asyncio.gather(time_line(line, ours, tones), time_line(line, bare.url, tones))
                 results[name] = _side_by_side(*pair)
     return results
 

@@ -42,7 +42,7 @@ class Onsets:
             self._last_loud = start
 
 
-async def measure(line: Line, url: str, tones: int) -> dict[str, float] | None:
+async def time_line(line: Line, url: str, tones: int) -> dict[str, float] | None:
     """The round trip's median and worst, and how many tones were lost; `None` if all were."""
     spoken: list[float] = []
     heard = Onsets()
