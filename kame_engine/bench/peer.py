@@ -39,11 +39,23 @@ def moshi_lm(config: LMConfig, context: int, weights: Weights, device: torch.dev
 
     temporal, depth = config.temporal, config.depth[0]
     model = LMModel(
-        device="meta", dtype=dtype, gating="silu", positional_embedding="rope", context=context,
-        dim=temporal.dim, num_heads=temporal.heads, num_layers=temporal.layers,
-        card=config.card, text_card=config.text_card, text_card_out=config.text_outputs,
-        n_q=config.audio_streams, dep_q=config.agent_streams, delays=list(config.delays),
-        depformer_dim=depth.dim, depformer_num_heads=depth.heads, depformer_num_layers=depth.layers,
+        device="meta",
+        dtype=dtype,
+        gating="silu",
+        positional_embedding="rope",
+        context=context,
+        dim=temporal.dim,
+        num_heads=temporal.heads,
+        num_layers=temporal.layers,
+        card=config.card,
+        text_card=config.text_card,
+        text_card_out=config.text_outputs,
+        n_q=config.audio_streams,
+        dep_q=config.agent_streams,
+        delays=list(config.delays),
+        depformer_dim=depth.dim,
+        depformer_num_heads=depth.heads,
+        depformer_num_layers=depth.layers,
         hidden_scale=(feedforward(temporal) + 0.5) / temporal.dim,
         max_period=config.max_period,
         norm=("rms_norm" if temporal.rms else "layer_norm") + ("_f32" if temporal.epsilon < 1e-5 else ""),
@@ -64,18 +76,33 @@ def moshi_mimi(config: MimiConfig, codebooks: int, weights: Weights, device: tor
 
     shape, dim = config.transformer, config.transformer.dim
     seanet = {
-        "dimension": dim, "n_filters": config.filters, "ratios": list(config.ratios), "compress": config.compress,
-        "kernel_size": config.kernel, "last_kernel_size": config.last_kernel, "dilation_base": config.dilation_base,
-        "residual_kernel_size": config.residual_kernel, "n_residual_layers": config.residual_layers,
-        "causal": True, "pad_mode": "constant",
+        "dimension": dim,
+        "n_filters": config.filters,
+        "ratios": list(config.ratios),
+        "compress": config.compress,
+        "kernel_size": config.kernel,
+        "last_kernel_size": config.last_kernel,
+        "dilation_base": config.dilation_base,
+        "residual_kernel_size": config.residual_kernel,
+        "n_residual_layers": config.residual_layers,
+        "causal": True,
+        "pad_mode": "constant",
     }
     quantizer = {"dimension": config.code_dim, "n_q": config.codebooks, "bins": config.bins}
     quantizer |= {"n_q_semantic": config.semantic_codebooks, "input_dimension": dim, "output_dimension": dim}
     transformer = {
-        "d_model": dim, "num_heads": shape.heads, "num_layers": shape.layers, "dim_feedforward": shape.hidden,
-        "context": config.context, "max_period": config.max_period, "layer_scale": shape.layer_scale or None,
-        "input_dimension": dim, "output_dimensions": [dim],
-        "causal": True, "conv_layout": True, "positional_embedding": "rope",
+        "d_model": dim,
+        "num_heads": shape.heads,
+        "num_layers": shape.layers,
+        "dim_feedforward": shape.hidden,
+        "context": config.context,
+        "max_period": config.max_period,
+        "layer_scale": 1.0 if shape.layer_scale else None,
+        "input_dimension": dim,
+        "output_dimensions": [dim],
+        "causal": True,
+        "conv_layout": True,
+        "positional_embedding": "rope",
     }
     layout = {"sample_rate": SAMPLE_RATE, "frame_rate": 1 / FRAME_SECONDS, "channels": 1}
     layout |= {"seanet": seanet, "quantizer": quantizer, "transformer": transformer}  # type: ignore[dict-item]

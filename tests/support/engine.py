@@ -1,5 +1,7 @@
 """Driving the model directly. It needs only the engine's own packages."""
 
+import asyncio
+import functools
 import json
 import shutil
 import wave
@@ -19,6 +21,11 @@ from kame_engine.speaker import Begin, Finish, Hear
 from tests.support import REFERENCE
 
 GREEDY = Sampling(temperature=0, text_temperature=0)
+
+
+def synchronous(test):
+    """For an async test that must also run where pytest-asyncio is not installed."""
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 def load(model, **options):

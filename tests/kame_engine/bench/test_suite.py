@@ -1,0 +1,53 @@
+"""That the benchmark measures what it says. Its figures are never judged here."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from kame_engine.bench import peer, report
+from kame_engine.bench.suite import BenchOptions, run_bench
+from kame_engine.options import ModelOptions
+from kame_engine.runtime.load import Blueprint
+from tests.support.engine import load, noise_frames, trace
+from tests.support.published import moshi_trace, require_package
+
+
+def test_a_whole_run(tmp_path, capsys, monkeypatch):
+    require_package("moshi")
+    monkeypatch.setenv("NO_TORCH_COMPILE", "1")
+    options = BenchOptions(calls=3, fill=0.1, steps=5, against_moshi=True, sweep=True, profile=tmp_path / "trace.json")
+    results = run_bench(ModelOptions("random:tiny", device="cpu", max_calls=5), options)
+    report.print_results(results)
+    report.plot(results, tmp_path / "steps.png")
+
+    record = json.loads(json.dumps(asdict(results)))
+    assert (record["calls"], record["slots"], list(record["sweep"])) == (3, 5, ["1", "2", "3"])
+    for side in ("ours", "moshi"):
+        assert all(0 < stage["median_ms"] <= stage["p99_ms"] for stage in record[side]["stages"].values())
+    assert min(record["floor_ms"], record["server_ms_per_frame"], record["live"]["first_audio"]["median_ms"]) > 0
+    printed = capsys.readouterr().out
+    for words in ("encode", "LM", "decode", "moshi p99", "memory", "Floor", "first audio", "real-time factor", "late"):
+        assert words in printed
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
+    assert "aten::argmax" in (tmp_path / "trace.json").read_text()
+
+
+def test_capacity_never_passes_the_slots():
+    results = run_bench(
+        ModelOptions("random:tiny", device="cpu", max_calls=2), BenchOptions(steps=2, find_capacity=True)
+    )
+    assert results.calls == results.capacity in (1, 2)
+
+
+def test_the_peer_runs_the_very_same_model(monkeypatch):
+    require_package("moshi")
+    monkeypatch.setattr("kame_engine.checkpoint.seeded.SeededWeights.__contains__", lambda self, name: False)
+    blueprint = Blueprint.draw(ModelOptions("random:tiny", device="cpu"))
+    plan, contents, frames = blueprint.plan, blueprint.open(), noise_frames(6)
+    mimi = peer.moshi_mimi(plan.mimi, plan.lm.codebooks, contents.mimi, plan.device)
+    lm = peer.moshi_lm(plan.lm, plan.context, contents.lm, plan.device, plan.dtype)
+    theirs, ours = moshi_trace(mimi, lm, frames), trace(load("random:tiny"), frames)
+    assert torch.equal(ours.tokens, theirs.tokens)
+    assert ours.audio == pytest.approx(theirs.audio, abs=1e-3)

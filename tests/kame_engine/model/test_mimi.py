@@ -1,0 +1,89 @@
+"""Full-size Mimi with seeded weights, against both published implementations, each through its own saved file."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from kame_engine.checkpoint.keys import Keys
+from kame_engine.checkpoint.mimi_config import parse_mimi
+from kame_engine.checkpoint.seeded import SeededWeights
+from kame_engine.checkpoint.stored import kyutai_weights
+from kame_engine.checkpoint.tensor_file import TensorFile
+from kame_engine.checkpoint.transformers_mimi import is_transformers_mimi, transformers_mimi_weights
+from kame_engine.model.builder import Builder
+from kame_engine.model.config import MimiConfig
+from kame_engine.model.layout import mimi_layout
+from kame_engine.model.mimi import Mimi
+from kame_engine.model.rows import Rows
+from tests.support import REFERENCE
+from tests.support.engine import read_frames, relative_error
+from tests.support.published import require_package
+
+CPU = torch.device("cpu")
+AUDIO = torch.from_numpy(read_frames(REFERENCE / "kame" / "input.wav")[8:20])
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def seed(model):
+    for name, tensor in model.state_dict().items():
+        kind = name.replace("layernorm", "x.norm")
+        tensor.copy_(torch.ones(1) if name.endswith("initialized") else SeededWeights(CPU).read(kind, tensor.shape))
+    return model.eval()
+
+
+def assert_agrees(weights, config, codes, audio):
+    weights.check(mimi_layout(config, 8).shapes, unused=lambda name: "._codebook." in name)
+    mimi = Mimi(config, 8, Builder(weights, CPU))
+    encoder, decoder = mimi.new_encoder_state(2), mimi.new_decoder_state(2)
+    steps = [Rows.of([(1, step)], CPU) for step in range(len(AUDIO))]
+    our_codes = torch.cat(
+        [mimi.encode(encoder, rows, frame[None], 8) for rows, frame in zip(steps, AUDIO, strict=True)]
+    )
+    our_audio = torch.cat([mimi.decode(decoder, rows, each[None]) for rows, each in zip(steps, codes, strict=True)])
+    assert len(codes.unique()) > 24
+    assert torch.equal(our_codes, codes)
+    assert relative_error(our_audio, audio) < 1e-4
+
+
+def test_against_the_moshi_package(tmp_path):
+    require_package("moshi")
+    from moshi.models.loaders import get_mimi
+
+    theirs = seed(get_mimi(None))
+    save_file(theirs.state_dict(), tmp_path / "mimi.safetensors")
+    with theirs.streaming(1):
+        codes = [theirs.encode(frame[None, None]) for frame in AUDIO]
+        audio = torch.cat([theirs.decode(each)[0] for each in codes])
+    weights = kyutai_weights(TensorFile(tmp_path / "mimi.safetensors"))
+    assert_agrees(weights, MimiConfig(), torch.cat(codes)[..., 0], audio)
+
+
+@pytest.mark.parametrize("names", ["as published", "as in memory"])
+def test_against_transformers(tmp_path, names):
+    require_package("transformers")
+    import transformers
+
+    theirs = seed(transformers.MimiModel(transformers.MimiConfig()))
+    theirs.config.save_pretrained(tmp_path)
+    tensors = theirs.state_dict()
+    if names == "as published":
+        for nested, flat in [(f"{half}.{half}_seanet.", f"{half}.") for half in ("encoder", "decoder")] + [
+            (f"{half}.{part}", part)
+            for half in ("encoder", "decoder")
+            for part in (f"{half}_transformer.", "downsample.", "upsample.")
+        ]:
+            tensors = {name.replace(nested, flat): tensor for name, tensor in tensors.items()}
+        assert {"encoder.layers.0.conv.weight", "downsample.conv.weight"} <= tensors.keys()
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    codes = theirs.encode(AUDIO.view(1, 1, -1), num_quantizers=8).audio_codes
+    audio = theirs.decode(codes).audio_values.view_as(AUDIO)
+
+    file, config = TensorFile(tmp_path / "model.safetensors"), parse_mimi(Keys.read(tmp_path / "config.json"))
+    assert is_transformers_mimi(file)
+    assert config == MimiConfig()
+    assert_agrees(transformers_mimi_weights(file, config), config, codes[0].T, audio)
