@@ -28,8 +28,8 @@ def test_the_engine_imports_nothing_of_the_agent():
     ("modules", "unwanted"),
     [
         ("kame_engine.client", {"torch"}),
-        ("kame_agent.worker.standalone, kame_agent.oracle.tandem, kame_agent.files.batch", {"torch"}),
-        ("kame_agent.serve", {"torch", "livekit.agents"}),
+        ("kame_agent.worker, kame_agent.oracle.tandem, kame_agent.files.batch", {"torch"}),
+        ("kame_agent.serve, kame_agent.standalone", {"torch", "livekit.agents"}),
         ("kame_agent.cli", {"torch", "numpy", "aiohttp", "av", "livekit.api", "livekit.rtc"}),
     ],
 )

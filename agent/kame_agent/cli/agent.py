@@ -22,6 +22,6 @@ ENGINE = typer.Option(
 def agent(settings: Settings, engine: Annotated[str | None, ENGINE] = None) -> None:
     """Answer calls in LiveKit rooms, with a model that `kame engine` serves."""
     from kame_agent.process import run_process
-    from kame_agent.worker.standalone import serve_agent
+    from kame_agent.standalone import serve_agent
 
     run_process(serve_agent(settings.model_copy(update={"engine": engine or settings.engine})))

@@ -35,6 +35,8 @@ class Batch:
 
     async def run(self, scripted: bool) -> None:
         """`scripted` says that there is a hints file, even an empty one, in place of the oracle."""
+        if scripted and not self._script.hints:
+            log.warning("The hints file is empty, so the model gets no hints.")
         seconds = {}
         for job in self._jobs:
             try:

@@ -52,4 +52,5 @@ def print_error(error: KameError) -> None:
 def print_transcript(job: Job, segments: Iterable[TranscriptUpdate]) -> None:
     lines = [str(job.recording), *(f"{each.start:8.2f}  {each.role}: {each.text.strip()}" for each in segments)]
     # A model can emit any character, a terminal's control codes included.
-    print("\n".join("".join(char if char.isprintable() else " " for char in line) for line in lines))
+    text = "\n".join("".join(char if char.isprintable() else " " for char in line) for line in lines)
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))

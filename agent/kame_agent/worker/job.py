@@ -7,6 +7,7 @@ from contextlib import suppress
 from livekit import api, rtc
 from livekit.agents import AutoSubscribe, JobContext, JobProcess
 from livekit.agents.job import DEFAULT_PARTICIPANT_KINDS
+from livekit.agents.utils import http_context
 from livekit.agents.utils.aio import cancel_and_wait
 
 from kame_agent.call import Call, CallOptions
@@ -24,9 +25,17 @@ LINGER_SECONDS = 1
 
 
 def prepare_process(options: CallOptions, process: JobProcess) -> None:
-    """Runs while the process is idle, so that no caller waits for imports."""
+    """Runs while the process is idle, so that no caller waits for imports or for certificates to be parsed."""
+
+    async def load_certificates() -> None:
+        async with http_context.open():
+            pass
+
+    asyncio.run(load_certificates())
     if options.oracle:
         options.oracle.preload()
+    # LiveKit frees an audio stream when its sender leaves, and then warns when we close it, on every call.
+    logging.getLogger("livekit").addFilter(lambda record: "drop unknown FFI handle" not in record.getMessage())
 
 
 async def start_job(engine: EngineClient, options: CallOptions, allow_hints: bool, job: JobContext) -> None:

@@ -73,12 +73,12 @@ def test_the_default_silences_surround_the_recording(tmp_path):
 
 
 def test_hints_count_from_the_lead_in_and_the_transcript_is_printed_if_not_saved(tmp_path):
-    (tmp_path / "hints.jsonl").write_text('{"time": 2, "text": "It is Paris."}\n{"time": 99, "text": "Late."}')
+    (tmp_path / "hints.jsonl").write_text('{"time": 2, "text": "It is Caf\\u00e9."}\n{"time": 99, "text": "Late."}')
     flags = ("--model", REFERENCE / "relay/model", "--hints", "hints.jsonl", "--lead-in", 1.6, "--tail", 0)
-    result = run_kame("run", QUESTION, *flags, cwd=tmp_path)
+    result = run_kame("run", QUESTION, *flags, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
     name, line = result.stdout.splitlines()
     start, text = line.split(maxsplit=1)
-    assert (name, text) == (str(QUESTION), "agent: It is Paris.") and 2 <= float(start) <= 2.24
+    assert (name, text) == (str(QUESTION), "agent: It is Caf?.") and 2 <= float(start) <= 2.24
     assert "before its last hint" in result.stderr
 
 

@@ -37,7 +37,7 @@ class RoomTransport:
         return self._listener.intake.frames()
 
     async def play(self, frame: Samples) -> None:
-        self._voice.playout.push(frame)
+        self._voice.play(frame)
 
     async def publish(self, event: Event) -> None:
         try:

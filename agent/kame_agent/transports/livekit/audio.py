@@ -11,7 +11,7 @@ from livekit.agents.utils.aio import cancel_and_wait
 
 from kame_agent.levels import from_pcm16, level, to_pcm16
 from kame_agent.pacer import CHUNK_SECONDS, Intake, Playout
-from kame_engine.frames import SAMPLE_RATE
+from kame_engine.frames import SAMPLE_RATE, Samples
 
 STREAM_CAPACITY = 400
 """Of the 10 ms pieces that LiveKit delivers; they gather only while this process stalls."""
@@ -78,9 +78,10 @@ class Listener:
 class Voice:
     """The agent's track."""
 
-    def __init__(self, publication: rtc.LocalTrackPublication) -> None:
+    def __init__(self, publication: rtc.LocalTrackPublication, source: rtc.AudioSource) -> None:
         self.publication = publication
-        self.playout = Playout()
+        self._playout = Playout()
+        self._writer = asyncio.create_task(self._write(source))
 
     @classmethod
     @asynccontextmanager
@@ -89,17 +90,21 @@ class Voice:
         source = rtc.AudioSource(SAMPLE_RATE, 1, queue_size_ms=round(1000 * CHUNK_SECONDS))
         track = rtc.LocalAudioTrack.create_audio_track("voice", source)
         options = rtc.TrackPublishOptions(source=rtc.TrackSource.SOURCE_MICROPHONE, dtx=False)
-        voice = cls(await room.local_participant.publish_track(track, options))
-        writer = asyncio.create_task(voice._write(source))
+        voice = cls(await room.local_participant.publish_track(track, options), source)
         try:
             with suppress(TimeoutError):  # So that the first word is heard; but not everyone subscribes.
                 await asyncio.wait_for(voice.publication.wait_for_subscription(), SUBSCRIBE_SECONDS)
             yield voice
         finally:
-            await cancel_and_wait(writer)
+            await cancel_and_wait(voice._writer)
             await source.aclose()
 
+    def play(self, frame: Samples) -> None:
+        if self._writer.done():
+            self._writer.result()  # A call must not go on without its sound.
+        self._playout.push(frame)
+
     async def _write(self, source: rtc.AudioSource) -> None:
-        async for chunk in self.playout.chunks():
+        async for chunk in self._playout.chunks():
             if chunk.any():  # A source fills gaps itself, and its queue empties meanwhile.
                 await source.capture_frame(rtc.AudioFrame(to_pcm16(chunk).tobytes(), SAMPLE_RATE, 1, len(chunk)))
