@@ -1,7 +1,6 @@
 """From the end of a question to the first sound of its answer, beside the same parts run one after another."""
 
 import asyncio
-import json
 import statistics
 import time
 from collections import deque
@@ -9,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -54,6 +54,8 @@ BREATH_SECONDS = 0.5
 """Between an answer's end and the next question."""
 SPEECH_PEAK = 0.03
 """Speech ends with the last sample that reaches this share of the question's peak."""
+
+Report = dict[str, Any]
 
 
 @dataclass
@@ -146,12 +148,15 @@ class _Sequential:
             self._quiet = 0 if window.speech else self._quiet + 1
 
 
-def run(settings: Settings, json_path: Path | None = None, files: Sequence[Path] = ()) -> None:
+def measure(settings: Settings, files: Sequence[Path] = ()) -> Report:
     """Hold two conversations with the CPU voice, on `files` or on questions that the voice itself speaks."""
     if settings.model_name not in (None, "cpu"):
         raise KameError("--conversation measures the CPU voice. Leave out --model, or give --model cpu.")
     settings = settings.model_copy(update={"model": "cpu", "hf_repo": None, "greeting": None, "tools": []})
-    run_process(_measure(settings, _questions(settings, files), json_path))
+    report: Report = {}
+    if not run_process(_measure(settings, _questions(settings, files), report)):
+        raise KameError("The benchmark was stopped before its end.")
+    return report
 
 
 def _questions(settings: Settings, files: Sequence[Path]) -> list[Samples]:
@@ -162,7 +167,7 @@ def _questions(settings: Settings, files: Sequence[Path]) -> list[Samples]:
     return [audio[: np.flatnonzero(abs(audio) >= SPEECH_PEAK * abs(audio).max())[-1] + 1] for audio in questions]
 
 
-async def _measure(settings: Settings, questions: list[Samples], json_path: Path | None) -> None:
+async def _measure(settings: Settings, questions: list[Samples], report: Report) -> None:
     async with start_speaker(settings) as speaker:
         capabilities = (await speaker.ready()).capabilities
         assert capabilities
@@ -172,7 +177,7 @@ async def _measure(settings: Settings, questions: list[Samples], json_path: Path
             options, memory = call_options(settings, oracle), [0]
             ours = await _converse(speaker.client, options, questions, None, memory)
             baseline = await _converse(speaker.client, replace(options, oracle=None), questions, oracle, [0])
-    report = {
+    report |= {
         "version": 1,
         "stt": oracle.stt.model,
         "llm": oracle.llm.model,
@@ -181,9 +186,6 @@ async def _measure(settings: Settings, questions: list[Samples], json_path: Path
         "kame": _summary(ours),
         "sequential": _summary(baseline),
     }
-    _print(ours, baseline, max(memory))
-    if json_path:
-        json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
 
 
 async def _converse(
@@ -230,26 +232,25 @@ def _resident_bytes() -> int:
     return sum(process.memory_info().rss for process in (this, *this.children(recursive=True)))
 
 
-def _median(exchanges: list[Exchange]) -> float:
+def _summary(exchanges: list[Exchange]) -> Report:
     """A question that got no answer counts as the longest wait."""
-    return statistics.median(PATIENCE_SECONDS if each.seconds is None else each.seconds for each in exchanges)
+    median = statistics.median(PATIENCE_SECONDS if each.seconds is None else each.seconds for each in exchanges)
+    return {"median_seconds": median, "exchanges": [asdict(each) for each in exchanges]}
 
 
-def _summary(exchanges: list[Exchange]) -> dict[str, object]:
-    return {"median_seconds": _median(exchanges), "exchanges": [asdict(each) for each in exchanges]}
-
-
-def _print(ours: list[Exchange], baseline: list[Exchange], memory: int) -> None:
+def show(report: Report) -> None:
+    ours, baseline = report["kame"], report["sequential"]
     times = (Column(name, justify="right") for name in ("kame", "sequential"))
     table = Table("heard", "answer", *times, title="End of speech to first sound")
-    for first, second in zip(ours, baseline, strict=True):
-        waits = ("none" if each.seconds is None else f"{each.seconds:.2f} s" for each in (first, second))
-        table.add_row(Text(first.heard), Text(first.answer), *waits)
+    for pair in zip(ours["exchanges"], baseline["exchanges"], strict=True):
+        waits = ("none" if each["seconds"] is None else f"{each['seconds']:.2f} s" for each in pair)
+        table.add_row(Text(pair[0]["heard"]), Text(pair[0]["answer"]), *waits)
     table.add_section()
-    table.add_row("median", "", f"{_median(ours):.2f} s", f"{_median(baseline):.2f} s")
+    table.add_row("median", "", f"{ours['median_seconds']:.2f} s", f"{baseline['median_seconds']:.2f} s")
     console = Console(highlight=False)
     console.print(table)
-    if timed := [each.stages for each in baseline if each.stages]:
+    if timed := [each["stages"] for each in baseline["exchanges"] if each["stages"]]:
         medians = (f"{name} {statistics.median(each[name] for each in timed):.2f} s" for name in timed[0])
         console.print(f"Sequential stages: {', '.join(medians)}, then the voice.")
-    console.print(f"Ratio: {_median(ours) / _median(baseline):.2f}. Memory of all processes: {memory / 1e9:.2f} GB.")
+    ratio = ours["median_seconds"] / baseline["median_seconds"]
+    console.print(f"Ratio: {ratio:.2f}. Memory of all processes: {report['memory_bytes'] / 1e9:.2f} GB.")

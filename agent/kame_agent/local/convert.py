@@ -44,7 +44,7 @@ def _describe_llm(source: Path, config: Any, tokenizer: Any) -> dict[str, Any]:
     ends = {tokenizer.eos_token_id}
     if (generation := source / "generation_config.json").exists():
         ends.update(np.atleast_1d(json.loads(generation.read_bytes()).get("eos_token_id")).tolist())
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    heads = config.num_attention_heads  # On a CPU, CTranslate2 stores grouped keys once for each head.
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return {
         "template": tokenizer.get_chat_template(),

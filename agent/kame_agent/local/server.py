@@ -5,6 +5,7 @@ import ctypes
 import json
 import logging
 import os
+import platform
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ log = logging.getLogger("kame_agent.local.server")
 
 ANSWERS_AT_ONCE = 3
 MAX_REQUESTS = 64
+M_ARENA_MAX = -8
 
 _Result = TypeVar("_Result")
 
@@ -118,6 +120,13 @@ def _on(threads: ThreadPoolExecutor, work: Callable[[], _Result]) -> asyncio.Fut
     return asyncio.get_running_loop().run_in_executor(threads, work)
 
 
+def _be_frugal() -> None:
+    """Each of CTranslate2's threads would otherwise keep all the memory that it ever used."""
+    os.environ.setdefault("CT2_CPU_ALLOCATOR_CACHE_MB", "16")
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+
+
 async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
     try:
         models = LocalModels(request)
@@ -137,4 +146,5 @@ async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
 
 
 if __name__ == "__main__":
+    _be_frugal()
     run_as_child(_serve_parent)

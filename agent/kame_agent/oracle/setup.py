@@ -15,7 +15,7 @@ from kame_engine.protocol import Capabilities, Progress
 log = logging.getLogger(__name__)
 
 LOCAL_TIMEOUT = 30
-CPU_HISTORY_CHARS = 1_200
+CPU_HISTORY_CHARS = 800
 """A CPU reads the history again for every turn."""
 
 

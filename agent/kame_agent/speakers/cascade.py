@@ -16,7 +16,7 @@ from kame_engine.speaker import Begin, Hear, Reply, Work
 log = logging.getLogger(__name__)
 
 DEFAULT_SLOTS = 4
-FIRST_WORDS = 4
+FIRST_WORDS = 3
 """The caller waits for the first phrase, so it goes to the voice at this length even if its clause is not over."""
 MAX_PHRASE_CHARS = 200
 PHRASES_AHEAD = 2
@@ -39,9 +39,9 @@ def next_phrase(text: str, done: bool, first: bool) -> int:
         end = max(text.rfind(" ", 1, MAX_PHRASE_CHARS), 0) or MAX_PHRASE_CHARS
     else:
         end = len(text) if done else 0
-    # A voice says one word alone badly, so the cut needs the start of a second word after it.
+    # A short clause that is already whole sounds better in one piece.
     words = list(_WORD.finditer(text[: end or None]))
-    return words[FIRST_WORDS - 1].end() if first and len(words) >= FIRST_WORDS + 2 else end
+    return words[FIRST_WORDS - 1].end() if first and len(words) > (2 * FIRST_WORDS if end else FIRST_WORDS) else end
 
 
 @dataclass

@@ -1,0 +1,143 @@
+"""Drafts, against a server that speaks OpenAI's protocol."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from kame_agent.oracle import drafter as module
+from kame_agent.oracle.config import Provider, Usage
+from kame_agent.oracle.drafter import Drafter
+from kame_agent.oracle.faults import Faults
+from kame_agent.oracle.history import History
+from kame_agent.oracle.listener import Turn
+from kame_agent.oracle.providers import build_llm
+from kame_agent.oracle.toolbox import Toolbox
+from kame_agent.tools import load_tools, read_only
+from tests.support.openai_server import Answer, OpenAIServer, last_said
+from tests.support.processes import until
+
+
+@asynccontextmanager
+async def drafting(script, tools=()):
+    async with OpenAIServer.start(script) as server, build_llm(Provider("openai", "m", server.url)) as model:
+        history, usage = History(8_000), Usage()
+        toolbox = Toolbox(load_tools(tools), history, "en", lambda *told: None)
+        faults = Faults("llm", 60, lambda *told: None)
+        drafter = Drafter(model, faults, toolbox, usage, lambda: history.to_answer("Be brief."), lambda: True, True)
+
+        def hear(text, stage="partial", turn="one"):
+            history.user(turn, text)
+            drafter.consider(Turn(turn, text, stage, 0, 0))
+
+        async def asked(text, stage="partial"):
+            hear(text, stage)
+            await until(lambda: server.requests and last_said(server.requests[-1]) == text)
+
+        task = asyncio.create_task(drafter.run())
+        yield SimpleNamespace(server=server, drafter=drafter, usage=usage, hear=hear, asked=asked)
+        task.cancel()
+        await asyncio.wait([task])
+
+
+def gated():
+    gates = {}
+    return gates, lambda body: Answer(f"To {last_said(body)}.", gate=gates.setdefault(last_said(body), asyncio.Event()))
+
+
+async def test_a_draft_takes_two_new_words_or_a_final_that_differs():
+    async with drafting(lambda body: Answer("Yes.")) as test:
+        for text, stage in [
+            ("what", "partial"),
+            ("what is", "partial"),
+            ("what is the", "partial"),
+            ("what is the time", "partial"),
+            ("what is the time now", "paused"),
+            ("What is the time, now?", "final"),
+        ]:
+            test.hear(text, stage)
+            await until(lambda: not test.drafter.busy)
+        assert list(map(last_said, test.server.requests)) == ["what is", "what is the time", "what is the time now"]
+        assert test.usage == Usage(3, 300, 30)
+
+
+async def test_the_newest_to_produce_a_word_wins_and_cancels_only_older_ones():
+    gates, script = gated()
+    async with drafting(script) as test:
+        for text in ("a b", "a b c d", "a b c d e f"):
+            await test.asked(text)
+        gates["a b c d"].set()
+        await until(lambda: test.server.abandoned and test.drafter.winner.done)
+        assert test.drafter.winner.text == "To a b c d."
+        assert list(map(last_said, test.server.abandoned)) == ["a b"]
+        gates["a b c d e f"].set()
+        await until(lambda: test.drafter.winner.text == "To a b c d e f.")
+
+
+async def test_restarts_never_starve_a_slow_llm_and_overlap_is_bounded():
+    gates, script = gated()
+    async with drafting(script) as test:
+        for count in (2, 4, 6):
+            await test.asked(" ".join("w" * count))
+        for count in range(8, 40, 2):
+            test.hear(" ".join("w" * count))
+            await asyncio.sleep(0.03)
+        assert len(test.server.requests) == module.MAX_WAITING
+        await test.asked("the whole question", "final")
+        await until(lambda: test.server.abandoned)
+        assert list(map(last_said, test.server.abandoned)) == ["w w w w w w"]
+        gates["w w"].set()
+        await until(lambda: test.drafter.winner and test.drafter.winner.text == "To w w.")
+
+
+async def test_the_rate_of_requests_is_bounded_and_the_last_turn_is_still_answered():
+    async with drafting(lambda body: Answer("Yes.")) as test:
+        started = time.monotonic()
+        for number in range(40):
+            test.hear(f"turn {number}", "final", turn=str(number))
+            await asyncio.sleep(0.03)
+        await until(lambda: not test.drafter.busy)
+        allowed = module.REQUEST_BURST + (time.monotonic() - started) / module.REQUEST_SECONDS
+        assert len(test.server.requests) <= allowed
+        assert last_said(test.server.requests[-1]).endswith("turn 39")
+
+
+async def test_an_unfinished_sentence_runs_read_only_tools_and_the_rest_wait_for_the_final():
+    ran = []
+
+    @read_only
+    def free_tables() -> int:
+        ran.append("looked")
+        return 3
+
+    async def book(people: int) -> str:
+        ran.append(people)
+        return "Booked."
+
+    def script(body):
+        if any(message.get("content") == "Booked." for message in body["messages"]):
+            return Answer("It is booked.")
+        return Answer(calls=[("free_tables", {}), ("book", {"people": 5 if "five" in last_said(body) else 4})])
+
+    async with drafting(script, [free_tables, book]) as test:
+        for text in ("a table", "a table for four", "a table for four no five"):
+            await test.asked(text)
+            await until(lambda: test.drafter.winner and test.drafter.winner.fits(test.drafter.turn) and ran)
+        assert ran == ["looked"]
+        test.hear("A table for four, no, five.", "final")
+        await until(lambda: not test.drafter.busy)
+        assert ran == ["looked", 5]
+        assert test.drafter.winner.text == "It is booked."
+
+
+async def test_a_withdrawn_turn_gives_the_one_before_it_its_answer():
+    gates, script = gated()
+    async with drafting(script) as test:
+        await test.asked("a question", "final")
+        test.hear("thank you", turn="noise")
+        await until(lambda: len(gates) == 2)
+        gates["a question thank you"].set()
+        await until(lambda: test.server.abandoned)
+        gates["a question"].set()
+        test.hear("", "final", turn="noise")
+        await until(lambda: test.drafter.winner.text == "To a question.")
