@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from kame_agent.call import CallOptions
@@ -42,6 +43,9 @@ async def serve_everything(settings: Settings) -> None:
 
         speaker = await stack.enter_async_context(start_speaker(settings))
         switchboard.engine = speaker.client
+        if settings.livekit_url or settings.model_name != "echo":
+            # The oracle and the agent need it, and on the loop its import would hold up the page for seconds.
+            await asyncio.to_thread(import_module, "livekit.agents")
         capabilities = (await speaker.ready()).capabilities
         assert capabilities
         await stack.enter_async_context(_beside(speaker.child.failure()))

@@ -86,8 +86,10 @@ async function tick() {
 }
 
 function show(event: CallEvent) {
-  if (event.type === "transcript") transcript.segment(event);
-  else if (event.type === "state") stage.showState(event.state);
+  if (event.type === "transcript") {
+    transcript.segment(event);
+    if (event.role === "agent" && event.final) drafts.answered();
+  } else if (event.type === "state") stage.showState(event.state);
   else if (event.type === "draft") drafts.show(event);
   else if (event.type === "tool_call") transcript.toolCall(event);
   else if (event.type === "fault") transcript.note(event.message);
@@ -100,6 +102,7 @@ function ended(problem?: Problem) {
   levels.stop();
   transcript.endCall();
   showIdle();
+  if (problem) void refresh();
 }
 
 function toggleMute() {

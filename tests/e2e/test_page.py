@@ -184,14 +184,15 @@ def test_a_refused_microphone_an_insecure_origin_and_a_missing_key_are_explained
         expect(visitor.alert).to_contain_text("needs a key")
 
 
-def test_a_full_server_is_explained_and_a_closed_tab_frees_its_slot(browser, serve):
+def test_a_full_server_is_explained_and_leaving_the_page_frees_its_slot(browser, serve):
     with visit(browser, serve.page) as first:
         first.call()
         for transport in ("webrtc", "websocket"):
             with visit(browser, f"{serve.page}&transport={transport}") as second:
                 second.button("Start talking").click()
                 expect(second.alert).to_contain_text("The server is full")
-    wait_until_idle(serve)
+        first.page.goto("about:blank")
+        wait_until_idle(serve)
 
 
 def test_a_lost_connection_is_explained(browser, tmp_path):

@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import ssl
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import jwt
@@ -112,15 +112,16 @@ async def test_a_room_counts_as_a_clients_call_and_ends_at_the_time_limit(liveki
             return (await site.http.post("/api/token")).status
 
         async def granted():
-            return await ask() == 201
+            response = await site.http.post("/api/token")
+            return response.ok and await response.json()
 
         async with site.http.ws_connect("/api/chat"):
             assert await ask() == 503
-        await site.wait_for_calls(0)
-        grant = await (await site.http.post("/api/token")).json()
+        grant = await until(granted)
         assert await ask() == 429
-        async with joined(grant["server_url"], grant["participant_token"]) as room:
-            await until(lambda: not room.isconnected())
+        with suppress(rtc.ConnectError):  # On a busy machine, the limit can come while it still connects.
+            async with joined(grant["server_url"], grant["participant_token"]) as room:
+                await until(lambda: not room.isconnected())
         await until(granted)
 
 

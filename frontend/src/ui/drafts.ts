@@ -4,16 +4,19 @@ import { element, write } from "./dom";
 /** The oracle's latest draft, under the one that it replaced. */
 export class Drafts {
   private id = "";
-  private text = "";
   private count = 0;
 
   constructor() {
     this.reset();
   }
 
+  /** The next draft answers something new, so it replaces nothing. */
+  answered() {
+    this.count = 0;
+  }
+
   reset() {
     this.id = "";
-    this.text = "";
     this.count = 0;
     for (const id of ["replaced-draft", "draft-heard", "draft-count"]) write(element(id), "");
     write(element("draft"), "While you speak, a language model drafts the answer here.");
@@ -22,13 +25,11 @@ export class Drafts {
   show(draft: Draft) {
     if (!draft.text) return;
     if (draft.id !== this.id) {
-      this.count++;
-      write(element("replaced-draft"), this.text);
+      this.id = draft.id;
+      write(element("replaced-draft"), this.count ? element("draft").textContent : "");
+      write(element("draft-count"), `draft ${++this.count}`);
     }
-    this.id = draft.id;
-    this.text = draft.text;
     write(element("draft-heard"), draft.heard && `heard “${draft.heard}”`);
-    write(element("draft-count"), `draft ${this.count}`);
     write(element("draft"), draft.text);
   }
 }

@@ -1,7 +1,7 @@
 import type { Segment, ToolCall } from "../events";
 import { clock, element, write } from "./dom";
 
-const NAMES = { agent: "KAME", user: "You" };
+const NAMES = { agent: "Agent", user: "You" };
 const TOOL_STATUSES = { confirming: "waiting for your yes", running: "running", done: "done", failed: "failed" };
 const NEAR_END_PIXELS = 48;
 

@@ -1,7 +1,6 @@
 """`kame bench --transport`: each way in to `kame serve --model echo`, beside a bare pass-through on the same one."""
 
 import asyncio
-import json
 import os
 import platform
 import shutil
