@@ -16,8 +16,9 @@ from kame_engine.speaker import Begin, Hear, Reply, Work
 log = logging.getLogger(__name__)
 
 DEFAULT_SLOTS = 4
-FIRST_WORDS = 3
-"""The caller waits for the first phrase, so it goes to the voice at this length even if its clause is not over."""
+FEW_WORDS = 3
+"""Whole clauses sound best, but this many words go to the voice if the caller would otherwise hear silence."""
+RUNNING_DRY = int(0.3 * SAMPLE_RATE)
 MAX_PHRASE_CHARS = 200
 PHRASES_AHEAD = 2
 CLAUSE_PAUSE = int(0.1 * SAMPLE_RATE)
@@ -31,17 +32,18 @@ _WORD = re.compile(r"\s*\S+")
 Synthesise = Callable[[str], Samples]
 
 
-def next_phrase(text: str, done: bool, first: bool) -> int:
-    """How much of `text` to synthesise as one, or 0 to wait for more."""
+def next_phrase(text: str, done: bool, hurry: bool) -> int:
+    """How much of `text` to synthesise as one, or 0 to wait for more. `hurry` says that the caller is waiting."""
     if (clause := _CLAUSE_END.search(text)) and clause.end() <= MAX_PHRASE_CHARS:
         end = clause.end()
     elif len(text) > MAX_PHRASE_CHARS:
         end = max(text.rfind(" ", 1, MAX_PHRASE_CHARS), 0) or MAX_PHRASE_CHARS
     else:
         end = len(text) if done else 0
-    # A short clause that is already whole sounds better in one piece.
     words = list(_WORD.finditer(text[: end or None]))
-    return words[FIRST_WORDS - 1].end() if first and len(words) > (2 * FIRST_WORDS if end else FIRST_WORDS) else end
+    if not hurry or len(words) <= (2 * FEW_WORDS if end else FEW_WORDS):
+        return end
+    return words[FEW_WORDS - 1 if end else -2].end()
 
 
 @dataclass
@@ -120,11 +122,16 @@ class _Reading:
             self._phrases.pop().audio.cancel()
         return reports
 
+    def _is_running_dry(self) -> bool:
+        if not all(phrase.audio.done() for phrase in self._phrases):
+            return False
+        return sum(len(phrase.audio.result()) - phrase.played for phrase in self._phrases) < RUNNING_DRY
+
     def _plan(self) -> None:
         # Until the first phrase sounds, the second would only take cores from the LLM; and it may never be wanted.
         while len(self._phrases) < (PHRASES_AHEAD if self._spoken else 1):
             rest = self._text[self._cut :]
-            if not (length := next_phrase(rest, self._done, first=not self._cut)):
+            if not (length := next_phrase(rest, self._done, hurry=self._is_running_dry())):
                 return
             self._phrases.append(_Phrase(rest[:length], self._synthesise(rest[:length])))
             self._cut += length

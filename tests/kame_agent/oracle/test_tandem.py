@@ -220,9 +220,11 @@ class FlakyStream(stt.RecognizeStream):
 
 @pytest.mark.parametrize("fault", ["failed", "stalled"])
 async def test_a_streaming_recogniser_is_reopened_and_given_the_speech_again(fault):
-    async with OpenAIServer.start(in_turn(PARIS)) as server:
-        async with converse(oracle(server, stt=FlakyStreams(fault), timeout=3)) as line:
-            await line.say(read_audio(SPEECH / "01.wav"))
-            await line.idle()
+    async with (
+        OpenAIServer.start(in_turn(PARIS)) as server,
+        converse(oracle(server, stt=FlakyStreams(fault), timeout=3)) as line,
+    ):
+        await line.say(read_audio(SPEECH / "01.wav"))
+        await line.idle()
     assert line.of(ProviderFault)[0].message == f"The speech recogniser {fault}."
     assert (line.said("user"), line.said()) == ("Capital of France?", PARIS.text)
