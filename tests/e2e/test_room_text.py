@@ -13,6 +13,7 @@ from kame_engine.frames import SAMPLE_RATE
 from tests.support import REFERENCE, SPEECH, models
 from tests.support.audio import read_audio
 from tests.support.livekit import Caller, start_agent
+from tests.support.openai_server import Answer, OpenAIServer
 from tests.support.processes import start_engine, until
 
 HINTS = ["The capital of Japan is Tokyo, 東京.", "Blue and yellow make green.", "Café 42 <b>opens</b> on Monday."]
@@ -82,6 +83,21 @@ async def test_a_named_agent_joins_only_when_asked_and_greets_as_its_dispatch_sa
         assert other.agent is None
 
 
+async def test_a_dispatchs_instructions_reach_the_llm_and_drafts_stay_hidden(livekit, engine):
+    async with OpenAIServer.start(lambda request: Answer("It is Paris.")) as llm, AsyncExitStack() as stack:
+        flags = ("--agent-name", "told", "--stt", "none", "--llm-base-url", llm.url, "--instructions", "Be brief.")
+        # On a thread, because the agent checks the LLM as it starts.
+        await asyncio.to_thread(stack.enter_context, start_agent(livekit, engine.url, *flags))
+        metadata = json.dumps({"instructions": "Answer as a pirate."})
+        async with Caller.join(livekit, agent_name="told", metadata=metadata) as caller:
+            await caller.answered()
+            await caller.room.local_participant.send_text("The capital of France?", topic="lk.chat")
+            await until(lambda: caller.said() == "It is Paris.")
+            assert not caller.messages("kame.oracle")
+    prompt = json.dumps(llm.requests[-1]["messages"])
+    assert "Answer as a pirate." in prompt and "The capital of France?" in prompt and "Be brief." not in prompt
+
+
 async def ask_about_france(caller):
     """Return the final transcript. On a loaded machine audio breaks up, so ask again, as a person would."""
     for _ in range(5):
@@ -93,10 +109,14 @@ async def ask_about_france(caller):
     pytest.fail(f"Misheard every time: {caller.said('user')}")
 
 
-async def test_spoken_and_typed_turns_reach_the_oracle_and_the_room(livekit, engine, network):
+async def test_spoken_and_typed_turns_reach_the_oracle_and_the_room(livekit, network):
+    """With the CPU voice, which keeps real time on a loaded machine; a model that can't loses the caller's speech."""
     with network.outside():
         models.prepare()
-    with start_agent(livekit, engine.url, "--agent-name", "oracle", "--drafts", "show") as agent:
+    with (
+        start_engine("--model", "cpu") as engine,
+        start_agent(livekit, engine.url, "--agent-name", "oracle", "--drafts", "show") as agent,
+    ):
         async with (
             Caller.join(livekit, "turns", identity="silent", agent_name="oracle") as silent,
             Caller.join(livekit, "turns", identity="asker") as asker,

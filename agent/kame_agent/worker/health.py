@@ -25,15 +25,15 @@ class AgentHealth:
         self.server: AgentServer | None = None
         """Set once it has registered."""
         self._engine: Status | None = None
-        self._registry = CollectorRegistry()
-        self.jobs = Counter("kame_agent_jobs", "Rooms that were dispatched here", registry=self._registry)
+        self.registry = CollectorRegistry()
+        self.jobs = Counter("kame_agent_jobs", "Rooms that were dispatched here", registry=self.registry)
         for name, meaning, read in (
             ("kame_agent_rooms", "Rooms joined now", lambda: len(self.server.active_jobs) if self.server else 0),
             ("kame_agent_load", "The load reported to LiveKit", self.load),
             ("kame_agent_engine_up", "Whether the engine answers and is ready", lambda: self._engine_ready),
             ("kame_agent_free_slots", "The engine's free slots", lambda: self._engine.free if self._engine else 0),
         ):
-            Gauge(name, meaning, registry=self._registry).set_function(read)
+            Gauge(name, meaning, registry=self.registry).set_function(read)
 
     def load(self) -> float:
         engine = self._engine
@@ -55,6 +55,16 @@ class AgentHealth:
             reachable = self._engine is not None
             await asyncio.sleep(POLL_SECONDS)
 
+    async def fault(self) -> str | None:
+        """Why a call in a room would not be answered now, if it would not."""
+        if self.server is None:
+            return "starting"
+        if not self._engine_ready:
+            return "the engine is not ready"
+        # The worker tells of its connection only through its own port.
+        async with aiohttp.request("GET", f"http://127.0.0.1:{self.server.worker_info.http_port}/") as connection:
+            return None if connection.ok else "LiveKit is lost"
+
     def app(self) -> web.Application:
         app = web.Application()
         app.router.add_get("/healthz", self._health)
@@ -70,13 +80,8 @@ class AgentHealth:
         return web.Response(text="ok")
 
     async def _readiness(self, request: web.Request) -> web.Response:
-        if self.server is None:
-            return web.Response(status=503, text="starting")
-        if not self._engine_ready:
-            return web.Response(status=503, text="the engine is not ready")
-        # The worker tells of its connection only through its own port.
-        async with aiohttp.request("GET", f"http://127.0.0.1:{self.server.worker_info.http_port}/") as connection:
-            return web.Response(text="ready") if connection.ok else web.Response(status=503, text="LiveKit is lost")
+        fault = await self.fault()
+        return web.Response(status=503, text=fault) if fault else web.Response(text="ready")
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=generate_latest(self.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
