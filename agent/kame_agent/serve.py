@@ -54,7 +54,7 @@ async def serve_everything(settings: Settings) -> None:
         options = call_options(settings, oracle, loopback=access.local)
         if settings.livekit_url:
             report(Progress("Connecting to LiveKit"))
-            await stack.enter_async_context(_agent(settings, speaker.client, options))
+            await stack.enter_async_context(_agent(settings, speaker.client, options, switchboard))
         async with switchboard.taking_calls(options):
             log.info("Ready for calls")
             await asyncio.Event().wait()
@@ -84,11 +84,15 @@ async def _routes(settings: Settings, access: Access, switchboard: Switchboard) 
 
 
 @asynccontextmanager
-async def _agent(settings: Settings, engine: EngineClient, options: CallOptions) -> AsyncIterator[None]:
+async def _agent(
+    settings: Settings, engine: EngineClient, options: CallOptions, switchboard: Switchboard
+) -> AsyncIterator[None]:
     from kame_agent.worker import run_agent
+    from kame_agent.worker.health import AgentHealth
 
+    switchboard.agent = AgentHealth()
     registered = asyncio.Event()
-    async with _beside(run_agent(settings, engine, options, registered.set)):
+    async with _beside(run_agent(settings, engine, options, registered.set, switchboard.agent)):
         await registered.wait()
         yield
 

@@ -6,7 +6,7 @@ export type TransportName = "livekit" | "webrtc" | "websocket";
 export type Query = Record<string, string>;
 
 export interface Info {
-  state: "loading" | "ready";
+  state: "loading" | "ready" | "stopping";
   authorized: boolean;
   progress: { task: string; done: number; total: number } | null;
   model: string | null;
@@ -52,5 +52,6 @@ export async function request(path: string, query: Query, init: RequestInit): Pr
 export async function fetchInfo(): Promise<Info> {
   const info: Info = await (await request("info", {}, { signal: AbortSignal.timeout(INFO_TIMEOUT_MS) })).json();
   if (!info.authorized) throw new Problem("unauthorized");
+  if (info.state === "stopping") throw new Problem("offline");
   return info;
 }

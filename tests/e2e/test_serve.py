@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import ssl
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import aiohttp
 import jwt
@@ -14,6 +14,7 @@ import psutil
 import pytest
 from livekit import rtc
 
+from kame_agent.livekit_server import LocalLiveKit
 from kame_agent.web import rooms
 from tests.support import REFERENCE
 from tests.support.livekit import livekit_variables
@@ -46,6 +47,7 @@ def claims(token):
     return jwt.decode(token, options={"verify_signature": False})
 
 
+@pytest.mark.usefixtures("livekit")  # For its check that the program is installed.
 async def test_its_own_livekit_answers_a_printed_token_and_everything_ends_with_it():
     with start_serve("--model", "echo", "--livekit") as serve:
         await agent_answers(*printed(run_kame("token", "--server", serve.url)))
@@ -71,6 +73,20 @@ async def test_both_kinds_of_token_dispatch_a_named_agent(livekit):
         serve.process.wait(60)
         wait_until_gone(family)
         assert "Traceback" not in serve.log
+
+
+@pytest.mark.usefixtures("livekit")
+async def test_it_is_not_ready_while_livekit_is_lost():
+    livekit = LocalLiveKit()
+    async with AsyncExitStack() as first_run:
+        await first_run.enter_async_context(livekit.serve())
+        with start_serve("--model", "echo", env=livekit_variables(livekit)) as serve:
+            await until(lambda: fetch(f"{serve.url}/readyz")[0] == 200)
+            assert "kame_agent_rooms 0.0" in fetch(f"{serve.url}/metrics")[1]
+            await first_run.aclose()
+            await until(lambda: fetch(f"{serve.url}/readyz")[0] == 503)
+            async with livekit.serve():
+                await until(lambda: fetch(f"{serve.url}/readyz")[0] == 200)
 
 
 def with_livekit(livekit, speaker=None, **flags):

@@ -30,5 +30,4 @@ def receive(call: Call, message: str) -> None:
     except (ValueError, RecursionError):
         return
     if isinstance(record, dict) and record.get("type") == "text" and isinstance(record.get("text"), str):
-        # JSON can spell half a surrogate pair, which no encoder downstream accepts.
-        call.typed(record["text"].encode(errors="replace").decode())
+        call.typed(record["text"])

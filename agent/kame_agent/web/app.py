@@ -48,6 +48,8 @@ def build_app(settings: Settings, access: Access, switchboard: Switchboard) -> w
             if request.method == "OPTIONS":
                 return web.Response(status=204, headers=_PREFLIGHT)
             return await handler(request)
+        except ConnectionError:  # The client has gone, which is not worth a traceback.
+            return web.Response(status=400)
         except web.HTTPRequestEntityTooLarge:
             reason = CallError("too_large", f"A request's body must be under {MAX_BODY_BYTES} bytes.")
         except CallError as error:

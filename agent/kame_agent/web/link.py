@@ -21,16 +21,16 @@ def host_names(host: str) -> list[str]:
     """What a browser may call a server that listens on `host`, the likeliest to work first."""
     if host not in EVERY_ADDRESS:
         return ["localhost", host] if host == "127.0.0.1" else [host]
+    family, loopback = (socket.AF_INET6, "::1") if host == "::" else (socket.AF_INET, "127.0.0.1")
     running = [name for name, state in psutil.net_if_stats().items() if state.isup]
     interfaces = psutil.net_if_addrs()
     addresses = [
         each.address
         for name in sorted(running, key=lambda name: name.startswith(VIRTUAL_INTERFACES))
         for each in interfaces.get(name, [])
-        if each.family == socket.AF_INET
-        and not (is_loopback(each.address) or ipaddress.ip_address(each.address).is_link_local)
+        if each.family == family and not (is_loopback(each.address) or ipaddress.ip_address(each.address).is_link_local)
     ]
-    return [*addresses, "localhost", "127.0.0.1"]
+    return [*addresses, "localhost", loopback]
 
 
 def announce(settings: Settings, access: Access, port: int) -> None:

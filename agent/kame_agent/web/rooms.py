@@ -101,8 +101,7 @@ def _agent_metadata(asked: Any) -> dict[str, str]:
 
 def _json_object(text: str | bytes) -> dict[str, Any] | None:
     try:
-        # JSON can spell half a surrogate pair, which no encoder downstream accepts.
-        record = json.loads(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"))
+        record = json.loads(text)
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None

@@ -36,6 +36,8 @@ class StatusRoutes:
 
     async def readiness(self, request: web.Request) -> web.Response:
         state = (await self._switchboard.status()).state
+        if state == "ready" and self._switchboard.agent:
+            state = await self._switchboard.agent.fault() or state
         return web.Response(text=state, status=200 if state == "ready" else 503)
 
     async def info(self, request: web.Request) -> web.Response:
@@ -62,9 +64,11 @@ class StatusRoutes:
         return web.json_response(info)
 
     async def metrics(self, request: web.Request) -> web.Response:
-        """Ours, then those of the engine, whose own port is private."""
+        """Ours and the agent's, then those of the engine, whose own port is private."""
         self._access.require_key(request)
         body = generate_latest(self._switchboard.metrics)
+        if agent := self._switchboard.agent:
+            body += generate_latest(agent.registry)
         if engine := self._switchboard.engine:
             with suppress(aiohttp.ClientError, TimeoutError):
                 timeout = aiohttp.ClientTimeout(SCRAPE_SECONDS)

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import prometheus_client as prometheus
 
@@ -17,10 +17,14 @@ from kame_engine.client import EngineClient
 from kame_engine.errors import CallError
 from kame_engine.protocol import Progress, Status
 
+if TYPE_CHECKING:
+    from kame_agent.worker.health import AgentHealth
+
 log = logging.getLogger(__name__)
 
 REMOTE_CALLS_PER_CLIENT = 4
 GOODBYE_SECONDS = 1
+STOPPING = "The server is stopping. Call again once it is back."
 
 
 class WebTransport(Transport, Protocol):
@@ -45,6 +49,9 @@ class Switchboard:
         """Set while calls are taken."""
         self.progress: Progress | None = None
         """What loads after the speaker."""
+        self.agent: AgentHealth | None = None
+        """Set if calls are taken in LiveKit's rooms too."""
+        self._stopping = False
         self.metrics = prometheus.CollectorRegistry()
         self._per_client = settings.max_calls_per_client or (None if local else REMOTE_CALLS_PER_CLIENT)
         self._held: Counter[str] = Counter()
@@ -62,7 +69,7 @@ class Switchboard:
         try:
             yield
         finally:
-            self.options = None
+            self.options, self._stopping = None, True
             for deadline in self._deadlines:
                 if not deadline.expired():
                     deadline.reschedule(0)
@@ -73,6 +80,8 @@ class Switchboard:
 
     async def status(self) -> Status:
         """The engine's, but `loading` until everything else that a call needs is ready too."""
+        if self._stopping:
+            return Status("stopping")
         status = Status("loading")
         if self.engine:
             with suppress(CallError):
@@ -82,6 +91,8 @@ class Switchboard:
         return Status("loading", progress=status.progress or self.progress or Progress("Starting"))
 
     def require_ready(self) -> tuple[EngineClient, CallOptions]:
+        if self._stopping:
+            raise CallError("stopped", STOPPING)
         if not (self.engine and self.options):
             raise CallError("loading", "The model is still loading. Try again in a moment.")
         return self.engine, self.options
@@ -130,8 +141,8 @@ class Switchboard:
         except TimeoutError:
             if not deadline.expired():
                 raise
-            if not self.options:
-                raise CallError("stopped", "The server is stopping. Call again once it is back.") from None
+            if self._stopping:
+                raise CallError("stopped", STOPPING) from None
             raise CallError(
                 "time_limit", f"The call reached this server's limit of {self.max_call_seconds:g} s. Start another."
             ) from None

@@ -8,14 +8,14 @@ import { clock, element, write } from "./dom";
 import { TRANSPORT_LABELS } from "./settings";
 
 const STATES = { listening: "Listening", thinking: "Thinking", speaking: "Speaking" };
-const KINDS = { duplex: "full duplex", cascade: "a cascade, not KAME", echo: "line test" };
+const KINDS = { duplex: "full duplex", cascade: "voice cascade", echo: "line test" };
 const NOTHING = "–";
 
 type Phase = "waiting" | "idle" | "connecting" | "live";
 
 export function showModel(info: Info) {
   element("model").hidden = !info.model;
-  write(element("model"), info.kind ? `Model: ${info.model} · ${KINDS[info.kind]}` : "");
+  write(element("model"), info.kind ? `${info.model} · ${KINDS[info.kind]}` : "");
   element("oracle").hidden = !info.drafts;
 }
 

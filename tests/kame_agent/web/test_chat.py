@@ -238,3 +238,4 @@ async def test_a_call_ends_at_its_time_limit_or_when_the_server_stops():
         await socket.receive()
         await site.stop_taking_calls()
         assert await last_error(socket) == "stopped"
+        assert await (await site.http.get("/readyz")).text() == "stopping"

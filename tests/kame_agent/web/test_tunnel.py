@@ -10,6 +10,7 @@ import pytest
 from kame_agent.serve import serve_everything
 from kame_agent.settings import Settings
 from kame_agent.web import tunnel
+from kame_agent.web.switchboard import Switchboard
 from kame_engine.errors import KameError
 from tests.support import missing
 from tests.support.processes import until
@@ -29,7 +30,9 @@ def setup_tunnel(monkeypatch):
     return networking.setup_tunnel
 
 
-async def test_the_tunnel_gets_the_port_and_token_and_its_link_has_a_key(setup_tunnel, capsys, caplog):
+async def test_the_tunnel_gets_the_port_and_token_and_its_link_has_a_key(setup_tunnel, capsys, caplog, monkeypatch):
+    taking_calls = create_autospec(Switchboard.taking_calls, side_effect=Switchboard.taking_calls)
+    monkeypatch.setattr(Switchboard, "taking_calls", taking_calls)
     caplog.set_level("INFO", "kame_agent")
     serve = asyncio.create_task(serve_everything(Settings(**FLAGS, gradio_tunnel_token="same-url")))
     try:
@@ -37,6 +40,7 @@ async def test_the_tunnel_gets_the_port_and_token_and_its_link_has_a_key(setup_t
         key = re.search(rf"Open {ADDRESS}/\?key=(\S+)", capsys.readouterr().out)[1]
         asked = setup_tunnel.call_args.kwargs
         assert asked["share_token"] == "same-url"
+        assert not taking_calls.call_args.args[1].show_drafts
         async with aiohttp.ClientSession(f"http://{asked['local_host']}:{asked['local_port']}") as http:
             assert await refusal(http.ws_connect("/api/chat", origin=ADDRESS)) == 401
             assert await refusal(http.ws_connect(f"/api/chat?key={key}", origin=ADDRESS)) == 101
