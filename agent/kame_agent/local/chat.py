@@ -74,7 +74,8 @@ class ChatModel:
                     self._generator.unload_model()
                     self._generator.load_model()
                     self._cached.clear()
-                self._generate(prefix, rest[:1], 1, None)
+                if self._has_room(len(prefix)):
+                    self._generate(prefix, rest[:1], 1, None)
 
     def _generate(self, prefix: list[str], rest: list[str], limit: int, on_token: Callable[[Any], bool] | None) -> None:
         if prefix and self._has_room(len(prefix)):

@@ -23,7 +23,9 @@ MAX_TOKENS = 220
 SHORT_SECONDS = 2
 """A word or two suffers most from a short context, so one that is doubtful is heard again with the whole."""
 DOUBTFUL_SCORE = -1.0
-INVENTED_SCORE = -2.5
+INVENTED_SCORE = -1.5
+INVENTED_WORD_SCORE = -2.5
+"""Real words score lower alone than in a sentence."""
 _WINDOW = np.hanning(401)[:-1].astype(np.float32)
 _HOP = 160
 
@@ -69,7 +71,8 @@ class Whisper:
                 return_no_speech_prob=True,
             )
         score = result.scores[0]
-        invented = score < INVENTED_SCORE or (score < DOUBTFUL_SCORE and result.no_speech_prob > 0.6)
+        least = INVENTED_WORD_SCORE if len(audio) < SHORT_SECONDS * RATE else INVENTED_SCORE
+        invented = score < least or (score < DOUBTFUL_SCORE and result.no_speech_prob > 0.6)
         return [] if invented else result.sequences_ids[0], score
 
 

@@ -1,6 +1,5 @@
 """Finds speech in the caller's audio."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -18,9 +17,6 @@ RATE = 16_000
 WINDOW_SAMPLES = 512
 WINDOW_SECONDS = WINDOW_SAMPLES / RATE
 STARTS_AT, ENDS_AT = 0.5, 0.35
-BACKGROUND = 0.1
-"""Talk that stays this far below the caller's own is other people's, and must not keep a turn from ending."""
-LOUDNESS_DECAY = 0.5 ** (WINDOW_SECONDS / 10)
 PITCH_LAGS = slice(RATE // 400, RATE // 65)
 
 Pcm = NDArray[np.int16]
@@ -60,8 +56,6 @@ class VoiceActivity:
         self._stream = detector.stream()
         self._resampler = av.AudioResampler("s16", "mono", RATE, frame_size=WINDOW_SAMPLES)
         self._speech = False
-        self._levels: deque[float] = deque(maxlen=windows_in(0.25))
-        self._loudest = 0.0
 
     async def windows(self, audio: Samples) -> list[Window]:
         frame = av.AudioFrame.from_ndarray(np.nan_to_num(audio).clip(-1, 1)[None], "flt", "mono")
@@ -73,9 +67,7 @@ class VoiceActivity:
             while (event := await anext(self._stream)).type != vad.VADEventType.INFERENCE_DONE:
                 pass
             self._speech = event.probability >= (ENDS_AT if self._speech else STARTS_AT)
-            self._levels.append(float(pcm.std()))
-            self._loudest = max(self._loudest * LOUDNESS_DECAY, self._levels[-1] * self._speech)
-            found.append(Window(pcm, self._speech and max(self._levels) >= BACKGROUND * self._loudest))
+            found.append(Window(pcm, self._speech))
         return found
 
     async def aclose(self) -> None:

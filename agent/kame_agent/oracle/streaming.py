@@ -34,7 +34,9 @@ class StreamingTranscriber:
 
     @property
     def settled(self) -> bool:
-        waited = self._stream is not None and self._quiet >= FINAL_WAIT and self._speech < SURELY_WORDS
+        # If a second stream finds nothing in it either, it was not speech after all.
+        wordless = self._speech < SURELY_WORDS or self._failures > 0
+        waited = self._stream is not None and self._quiet >= FINAL_WAIT and wordless
         return self._given_up or (not self._interim and (not self._speech or waited))
 
     def begin(self, lead: Iterable[Pcm]) -> None:

@@ -37,7 +37,7 @@ STORY = (
     "One winter a great storm broke the bridge, so that no flour could reach the town for many weeks. "
     "The baker took his little boat and rowed along the coast until he found a mill that was still working. "
     "When he came home the whole town stood waiting on the beach with lamps in their hands. "
-    "They carried the sacks up the hill together, and that night every house had something warm to eat."
+    "They carried the sacks up the hill together, and that night every house in the town, from the richest to the poorest, had something warm to eat."
 )
 
 
@@ -97,7 +97,7 @@ async def test_half_a_minute_of_speech_is_one_whole_turn(oracle):
     assert any(not update.final for update in updates) and updates[-1].final
 
 
-@pytest.mark.parametrize("noise", ["silence", "hiss", "city-ambience", "office-ambience", "keyboard-typing"])
+@pytest.mark.parametrize("noise", ["silence", "hiss", "city-ambience", "hold_music", "keyboard-typing"])
 async def test_a_minute_without_speech_gives_no_words_and_no_request(oracle, noise):
     if noise in ("silence", "hiss"):
         sound = np.random.default_rng(0).normal(0, 0.1 * (noise == "hiss"), 60 * SAMPLE_RATE).astype(np.float32)
