@@ -179,6 +179,8 @@ class Tandem:
         self._feed.note(used)
         if used.complete:
             self._toolbox.read_out(used.id)
+            if not self._duplex:
+                self._history.agent("")  # Its last word is whole, with or without a stop.
             self._idle.set()
 
     async def finish(self, patiently: bool) -> None:

@@ -37,7 +37,8 @@ STORY = (
     "One winter a great storm broke the bridge, so that no flour could reach the town for many weeks. "
     "The baker took his little boat and rowed along the coast until he found a mill that was still working. "
     "When he came home the whole town stood waiting on the beach with lamps in their hands. "
-    "They carried the sacks up the hill together, and that night every house in the town, from the richest to the poorest, had something warm to eat."
+    "They carried the sacks up the hill together, and that night every house in the town, "
+    "from the richest to the poorest, had something warm to eat."
 )
 
 
