@@ -1,0 +1,1 @@
+"""What `kame bench` measures."""
