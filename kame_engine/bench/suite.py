@@ -22,6 +22,7 @@ from kame_engine.runtime.load import Blueprint
 from kame_engine.runtime.plan import Plan
 from kame_engine.runtime.runner import Runner, buckets, on_device
 from kame_engine.runtime.warmup import Rehearsal
+from kame_engine.threads import on_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -85,64 +86,66 @@ class _WithoutModel(Runner):
 
 def run_bench(model: ModelOptions, options: BenchOptions) -> Results:
     slots = model.max_calls if options.find_capacity else max(options.calls, model.max_calls or 1)
-    blueprint = Blueprint.draw(replace(model, max_calls=slots))
+    blueprint = on_own_thread(lambda: Blueprint.draw(replace(model, max_calls=slots))).result()
     plan = blueprint.plan
     if options.against_moshi:
         peer.require_moshi(plan)
-    contents = blueprint.open()
+    contents = on_own_thread(blueprint.open).result()
     results = Results(model.model, describe_hardware(plan.device), plan.form, options.calls, 0, options.fill)
-    with on_device(plan.device):
-        results.bandwidth = read_bandwidth(plan.device)
-        _measure_engine(blueprint, contents, options, results)
-        if options.against_moshi and plan.device.type == "cuda":
-            # The two may not fit on the card together.
-            try:
+    runner = on_own_thread(lambda: _time_steps(blueprint, contents, options, results)).result()
+
+    log.info("Serving real-time callers")
+    frames, calls, aged = options.steps, results.calls, _Aged(runner, round(options.fill * plan.context))
+    results.live = measure_live(blueprint.speaker(aged, contents, calls), calls, frames)
+    without_model = blueprint.speaker(_WithoutModel(runner.step), contents, calls)
+    results.server_ms_per_frame = measure_live(without_model, calls, frames).cpu_ms_per_frame
+    results.floor_ms = 1e3 * _bytes_read(plan, calls, options.fill) / results.bandwidth
+
+    if options.against_moshi and plan.device.type == "cuda":
+        del runner, aged, without_model  # The two may not fit on the card together.
+        try:
+            with on_device(plan.device):
                 subject, memory = _load_peer(plan, contents, results)
                 results.moshi = Side(time_subjects([subject], options.steps)[0], memory)
-            except torch.OutOfMemoryError:
-                results.moshi_note = "moshi ran out of memory."
-    results.floor_ms = 1e3 * _bytes_read(plan, results.calls, options.fill) / results.bandwidth
+        except torch.OutOfMemoryError:
+            results.moshi_note = "moshi ran out of memory."
     return results
 
 
-def _measure_engine(blueprint: Blueprint, contents: Contents, options: BenchOptions, results: Results) -> None:
+def _time_steps(blueprint: Blueprint, contents: Contents, options: BenchOptions, results: Results) -> Runner:
     plan = blueprint.plan
     position = round(options.fill * plan.context)
-    before = used_bytes(plan.device)
-    runner = blueprint.runner(contents)
-    rehearsal = Rehearsal(runner)
-    rehearsal.prepare()
-    results.slots = runner.step.slots
-    if options.find_capacity:
-        results.calls = results.capacity = rehearsal.calls_in_time(position)
-    ours = OurSubject(runner, rehearsal, results.calls, position)
-    ours.timed_step()
-    memory = used_bytes(plan.device) - before
+    with on_device(plan.device):
+        results.bandwidth = read_bandwidth(plan.device)
+        before = used_bytes(plan.device)
+        runner = blueprint.runner(contents)
+        rehearsal = Rehearsal(runner)
+        rehearsal.prepare()
+        results.slots = runner.step.slots
+        if options.find_capacity:
+            results.calls = results.capacity = rehearsal.calls_in_time(position)
+        ours = OurSubject(runner, rehearsal, results.calls, position)
+        ours.timed_step()
+        memory = used_bytes(plan.device) - before
 
-    log.info("Timing %d steps", options.steps)
-    if options.against_moshi and plan.device.type == "cpu":
-        theirs, their_memory = _load_peer(plan, contents, results)
-        stages, their_stages = time_subjects([ours, theirs], options.steps)
-        results.moshi = Side(their_stages, their_memory)
-    else:
-        [stages] = time_subjects([ours], options.steps)
-    results.ours = Side(stages, memory)
+        if options.against_moshi and plan.device.type == "cpu":
+            theirs, their_memory = _load_peer(plan, contents, results)
+            stages, their_stages = time_subjects([ours, theirs], options.steps)
+            results.moshi = Side(their_stages, their_memory)
+        else:
+            [stages] = time_subjects([ours], options.steps)
+        results.ours = Side(stages, memory)
 
-    if options.sweep:
-        for calls in buckets(results.calls):
-            subject = OurSubject(runner, rehearsal, calls, position)
-            results.sweep[calls] = time_subjects([subject], _SWEEP_STEPS)[0]["step"]
-    if options.profile:
-        with torch.profiler.profile(record_shapes=True) as profile:
-            for _ in range(3):
-                runner.run(rehearsal.rows([position + plan.lm.first_output_step] * results.calls))
-        profile.export_chrome_trace(str(options.profile))
-
-    log.info("Serving real-time callers")
-    frames, calls = options.steps, results.calls
-    results.live = measure_live(blueprint.speaker(_Aged(runner, position), contents, calls), calls, frames)
-    without_model = blueprint.speaker(_WithoutModel(runner.step), contents, calls)
-    results.server_ms_per_frame = measure_live(without_model, calls, frames).cpu_ms_per_frame
+        if options.sweep:
+            for calls in buckets(results.calls):
+                subject = OurSubject(runner, rehearsal, calls, position)
+                results.sweep[calls] = time_subjects([subject], _SWEEP_STEPS)[0]["step"]
+        if options.profile:
+            with torch.profiler.profile(record_shapes=True) as profile:
+                for _ in range(3):
+                    runner.run(rehearsal.rows([position + plan.lm.first_output_step] * results.calls))
+            profile.export_chrome_trace(str(options.profile))
+    return runner
 
 
 def _load_peer(plan: Plan, contents: Contents, results: Results) -> tuple[peer.MoshiSubject, int]:

@@ -1,6 +1,8 @@
 """Timing steps, and the machine's limits to hold them against."""
 
+import ctypes
 import gc
+import platform
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -53,6 +55,8 @@ def used_bytes(device: torch.device) -> int:
     """What PyTorch holds on a GPU, or this process's resident memory."""
     gc.collect()
     if device.type != "cuda":
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
         return psutil.Process().memory_info().rss
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved(device)

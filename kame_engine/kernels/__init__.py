@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kame_engine.kernels import twins
+from kame_engine.kernels import ring, twins
 from kame_engine.kernels.ring import Ring, Window
 
 
@@ -15,7 +15,7 @@ class Kernels:
 
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float], tuple[Tensor, Tensor]] = twins.add_norm
     gate: Callable[[Tensor], Tensor] = twins.gate
-    attend: Callable[[Tensor, Ring, Window], Tensor] = twins.attend
+    attend: Callable[[Tensor, Ring, Window], Tensor] = ring.attend
     attend_depth: Callable[[Tensor, Tensor, int], Tensor] = twins.attend_depth
     sample: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor] = twins.sample
     int8_linear: Callable[[Tensor, Tensor, Tensor], Tensor] = twins.int8_linear
@@ -23,7 +23,7 @@ class Kernels:
     @property
     def capturable(self) -> bool:
         """The attention twin slices by each call's length, which a CUDA graph would freeze."""
-        return self.attend is not twins.attend
+        return self.attend is not ring.attend
 
 
 def triton_kernels() -> Kernels:

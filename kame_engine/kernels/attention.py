@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kame_engine.kernels import twins
+from kame_engine.kernels.quantize import LEAST_SCALE
 from kame_engine.kernels.ring import Ring, Window
 
 WANTED_PROGRAMS = 1024
 """Enough to keep every multiprocessor of a large GPU busy, with loads in flight."""
 LEAST_SPLIT_ENTRIES = 128
-_LEAST_SCALE = tl.constexpr(twins.LEAST_SCALE)
+_LEAST_SCALE = tl.constexpr(LEAST_SCALE)
 _QUERY_ROWS = tl.constexpr(16)  # The smallest tile that the matrix units take.
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that an empty part gives no NaN.
 

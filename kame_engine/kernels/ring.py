@@ -1,9 +1,13 @@
-"""What attention is given: one layer's cache, and where each row stands in it."""
+"""Attention over a ring of keys and values: what it is given, and its PyTorch twin."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import torch
 from torch import Tensor
+
+from kame_engine.kernels.quantize import quantize
 
 
 @dataclass(frozen=True)
@@ -29,3 +33,76 @@ class Window:
     """[1, rows, positions in a step, head dim / 2, 2] cosines and sines. With sinks, a second set for their queries."""
     host: Sequence[tuple[int, int]] | None
     """`slots` and `steps` as numbers."""
+    _value_rows: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def factors(self) -> Tensor:
+        """Complex, to multiply a step's queries, keys and values by: it rotates two, and scales the queries too."""
+        turn = torch.view_as_complex(self.rotation)
+        queries, keys = turn * (2 * turn.shape[-1]) ** -0.5, turn[:1].expand_as(turn)
+        return torch.stack([queries, keys, torch.ones_like(turn)], dim=3)[..., None, :]
+
+    def value_rows(self, heads: int, context: int, filled: int) -> tuple[Tensor, Tensor]:
+        """Where a slot's filled values are among its entries, and where each head's begin. All layers share them."""
+        if filled not in self._value_rows:
+            head = torch.arange(heads, device=self.slots.device)
+            rows = (heads + head[:, None]) * context + torch.arange(filled, device=head.device)
+            self._value_rows[filled] = rows.view(-1), head * filled
+        return self._value_rows[filled]
+
+
+def attend(qkv: Tensor, ring: Ring, window: Window) -> Tensor:
+    """Rotate queries and keys, store keys and values, and attend over each row's slot as far as it is filled.
+
+    All of a step's positions are stored before any attends, so in a full ring the earlier ones see fewer entries.
+    """
+    assert window.host is not None
+    variants, rows, positions, _, _, pairs = window.factors.shape
+    turned = qkv.float().view(torch.complex64).view(rows, positions, 3, -1, pairs) * window.factors
+    # One for each variant and row: [3, heads, positions, head dim].
+    steps = turned.view(torch.float32).permute(0, 1, 3, 4, 2, 5).flatten(0, 1).unbind()
+    outputs = [
+        _attend_row(steps[row], steps[row + rows] if variants > 1 else None, ring, window, slot, step, qkv.dtype)
+        for row, (slot, step) in enumerate(window.host)
+    ]
+    return outputs[0] if rows == 1 else torch.cat(outputs)
+
+
+def _attend_row(
+    qkv: Tensor, at_sinks: Tensor | None, ring: Ring, window: Window, slot: int, step: int, dtype: torch.dtype
+) -> Tensor:
+    _, heads, positions, head_dim = qkv.shape
+    if step < 0:
+        return qkv.new_zeros(positions, heads * head_dim, dtype=dtype)
+    entries = ring.entries[slot]
+    context = entries.shape[2]
+    first, filled = ring.index(step * positions), min((step + 1) * positions, context)
+    if ring.scales is None:
+        _store(entries, first, qkv[1:])
+        keys, values = entries.narrow(2, 0, filled).unbind()
+    else:
+        for target, new in zip((entries, ring.scales[slot]), quantize(qkv[1:]), strict=True):
+            _store(target, first, new)
+        keys, values = (entries[:, :, :filled] * ring.scales[slot, :, :, :filled, None]).to(dtype).unbind()
+
+    scores = torch.bmm(keys, qkv[0].to(dtype).mT).mT
+    if at_sinks is not None:
+        scores[..., : ring.sinks] = torch.bmm(at_sinks[0].to(dtype), keys[:, : ring.sinks].mT)
+    for offset in range(1, positions):
+        scores[:, :offset, (first + offset) % context].fill_(-torch.inf)
+    weights = scores.softmax(dim=-1)
+    if positions > 1 or ring.scales is not None:
+        return torch.bmm(weights, values).transpose(0, 1).reshape(positions, -1)
+    # For one query, this weighted sum reads memory three times as fast as a matrix product does on a CPU.
+    where, starts = window.value_rows(heads, context, filled)
+    bags = torch.embedding_bag(entries.view(-1, head_dim), where, starts, per_sample_weights=weights.view(-1))
+    return bags[0].view(1, -1)
+
+
+def _store(target: Tensor, first: int, new: Tensor) -> None:
+    """Write `new` along the ring, which is the third axis."""
+    room, count = target.shape[2] - first, new.shape[2]
+    if count <= room:
+        target.narrow(2, first, count).copy_(new)
+    else:
+        target[:, :, first:], target[:, :, : count - room] = new[:, :, :room], new[:, :, room:]

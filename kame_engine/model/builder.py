@@ -20,6 +20,8 @@ class Builder:
     quantize: bool = False
     adapter: Adapter | None = None
     fuse_adapter: bool = True
+    panels: bool = False
+    """Whether the model is small enough for a CPU to keep its matrices in two forms."""
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype).contiguous()
@@ -39,8 +41,9 @@ class Builder:
             weight.addmm_(up.to(self.device), down.to(self.device))
         return weight
 
-    def dense(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return linear.dense(self.place(weight), None if bias is None else self.place(bias))
+    def dense(self, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Linear:
+        form = linear.panelled if self.panels else linear.dense
+        return form(self.place(weight), None if bias is None else self.place(bias), gelu)
 
     def linear(self, layer: str, outputs: int, inputs: int) -> Linear:
         if self.adapter and layer in self.adapter.ranks and not self.fuse_adapter:

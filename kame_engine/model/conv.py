@@ -15,21 +15,22 @@ class History:
         self._index = rows.state_rows(state)
         self.is_first = (rows.positions <= 0)[:, None]
         self._before = state.index_select(0, self._index).masked_fill_(self.is_first, 0)
-        self._after = torch.empty_like(self._before)
+        self._after: list[Tensor] = []
         self._offset = 0
 
     def prepend(self, x: Tensor, length: int, replicate: bool = False) -> Tensor:
         """`x` behind the `length` steps before it: at a call's start, zeros or copies of its first step."""
-        start, self._offset = self._offset, self._offset + length * x.shape[2]
-        before = self._before[:, start : self._offset].view(len(x), length, -1)
+        rows, time, channels = x.shape
+        before = self._before.narrow(1, self._offset, length * channels).view(rows, length, channels)
+        self._offset += length * channels
         if replicate:
             before = torch.where(self.is_first[..., None], x[:, :1], before)
         padded = torch.cat([before, x], dim=1)
-        self._after[:, start : self._offset] = padded[:, -length:].flatten(1)
+        self._after.append(padded.narrow(1, time, length).view(rows, -1))
         return padded
 
     def save(self) -> None:
-        self._state.index_copy_(0, self._index, self._after)
+        self._state.index_copy_(0, self._index, torch.cat(self._after, dim=1))
 
 
 class Conv:

@@ -37,7 +37,7 @@ class Layout:
 
 
 class _WithoutProducts(Builder):
-    def dense(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def dense(self, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Linear:
         return torch.clone
 
 

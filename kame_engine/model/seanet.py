@@ -1,13 +1,17 @@
 """Mimi's convolutional encoder and decoder. Layers are numbered as in the checkpoints, where activations count too."""
 
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kame_engine.model.builder import Builder
 from kame_engine.model.config import MimiConfig
 from kame_engine.model.conv import Conv, History, Upsampling, conv
+
+_LOG2_E, _ONE = torch.tensor(math.log2(math.e)), torch.tensor(1.0)
 
 
 class Residual:
@@ -36,7 +40,7 @@ class Seanet:
 def elu(x: Tensor) -> Tensor:
     if x.is_cpu:
         # The built-in one takes several times as long there.
-        return x.clamp(max=0).exp_().sub_(1).clamp_(min=x)
+        return x.clamp(max=0).mul_(_LOG2_E).exp2_().sub_(_ONE).clamp_(min=x)
     return functional.elu(x)
 
 

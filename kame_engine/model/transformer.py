@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from torch import Tensor
-from torch.nn import functional
 
 from kame_engine.model.builder import Builder
 from kame_engine.model.config import TransformerConfig
@@ -43,25 +42,23 @@ class Layer:
         self.feedforward_norm = Norm(config, build, f"{name}.norm2")
         if config.gated:
             gating = "gating" if weight_set is None else f"gating.{weight_set}"
-            self.up = build.linear(f"{name}.{gating}.linear_in", 2 * hidden, dim)
+            both, kernels = build.linear(f"{name}.{gating}.linear_in", 2 * hidden, dim), build.kernels
+            self.up: Linear = lambda x: kernels.gate(both(x))
             self.down = output(f"{gating}.linear_out", hidden, 2)
         else:
-            self.up = build.linear(f"{name}.linear1", hidden, dim)
+            self.up = build.dense(build.matrix(f"{name}.linear1", hidden, dim), gelu=True)
             self.down = output("linear2", hidden, 2)
 
 
 class Transformer:
     def __init__(self, config: TransformerConfig, build: Builder, name: str, weight_set: int | None = None) -> None:
         self._layers = [Layer(config, build, f"{name}.layers.{index}", weight_set) for index in range(config.layers)]
-        self._gated = config.gated
-        self._kernels = build.kernels
 
     def __call__(self, x: Tensor, update: Tensor | None, attend: Attend) -> tuple[Tensor, Tensor]:
         """Input and output are each the sum of two tensors, since a norm does the addition for free."""
-        activation = self._kernels.gate if self._gated else functional.gelu
         for index, layer in enumerate(self._layers):
             x, normed = layer.attention_norm(x, update)
             x, normed = layer.feedforward_norm(x, layer.attention_out(attend(index, layer.qkv(normed))))
-            update = layer.down(activation(layer.up(normed)))
+            update = layer.down(layer.up(normed))
         assert update is not None
         return x, update

@@ -24,6 +24,7 @@ from kame_engine.runtime.runner import Runner, on_device
 from kame_engine.runtime.speaker import ModelSpeaker
 from kame_engine.runtime.step import Step
 from kame_engine.runtime.warmup import Rehearsal
+from kame_engine.threads import on_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,9 @@ class Blueprint:
             contents.lm, plan.device, plan.dtype, kernels, plan.int8_weights, contents.adapter, self.options.fuse_lora
         )
         generator = Generator(LanguageModel(plan.lm, builder), plan.cache, plan.guidance)
-        mimi = Mimi(plan.mimi, plan.lm.codebooks, Builder(contents.mimi, plan.device, torch.float32, kernels))
+        mimi = Mimi(
+            plan.mimi, plan.lm.codebooks, Builder(contents.mimi, plan.device, torch.float32, kernels, panels=True)
+        )
         if plan.device.type == "cuda":
             torch.cuda.empty_cache()
         return mimi, generator
@@ -96,6 +99,10 @@ class Blueprint:
 
 def load_model(options: ModelOptions, report: Report = _ignore) -> ModelSpeaker:
     """Fetch, check, load and warm up a model, for `Engine` to step. Raises `KameError` for what a user can mend."""
+    return on_own_thread(lambda: _load(options, report)).result()
+
+
+def _load(options: ModelOptions, report: Report) -> ModelSpeaker:
     blueprint = Blueprint.draw(options, report)
     contents, device = blueprint.open(), blueprint.plan.device
     try:

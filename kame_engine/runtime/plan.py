@@ -76,9 +76,9 @@ class Plan:
 
     @property
     def fixed_bytes(self) -> int:
-        # Loading holds one tensor in float32, and a working copy of it.
+        # Loading holds one tensor in float32 and a working copy of it; later, a CPU holds Mimi in a second form.
         loading = 8 * max(math.prod(shape) for shape in lm_layout(self.lm).shapes.values())
-        return self.weight_bytes + max(loading, GPU_WORKSPACE_BYTES if self.device.type == "cuda" else 0)
+        return self.weight_bytes + max(loading, GPU_WORKSPACE_BYTES if self.device.type == "cuda" else self.mimi_bytes)
 
     @property
     def calls_in_memory(self) -> int:

@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 
@@ -18,6 +16,7 @@ from kame_engine.serving.engine import Engine, EngineCall
 from kame_engine.serving.metrics import EngineMetrics
 from kame_engine.serving.network import authority, is_loopback, listening, same_secret
 from kame_engine.speaker import Speaker
+from kame_engine.threads import on_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -54,27 +53,14 @@ class EngineServer:
 
     async def run(self, load: SpeakerLoader) -> None:
         """Load the speaker and serve it until cancelled."""
-        async with Engine(await self._load(load), self._metrics) as engine:
+        speaker = await asyncio.wrap_future(on_own_thread(lambda: load(self._report)))
+        async with Engine(speaker, self._metrics) as engine:
             self._engine = engine
             log.info("The engine is ready: %s, %d at once", engine.capabilities.model, engine.status().total)
             raise KameError(f"The engine stopped because a step failed: {await asyncio.shield(engine.failure)}")
 
-    async def _load(self, load: SpeakerLoader) -> Speaker:
-        loaded: Future[Speaker] = Future()
-        loaded.set_running_or_notify_cancel()
-
-        def report(progress: Progress) -> None:
-            self._progress = progress
-
-        def work() -> None:
-            try:
-                loaded.set_result(load(report))
-            except BaseException as error:
-                loaded.set_exception(error)
-
-        # A daemon, unlike an executor's thread, lets Ctrl-C end a long download.
-        threading.Thread(target=work, name="kame-load", daemon=True).start()
-        return await asyncio.wrap_future(loaded)
+    def _report(self, progress: Progress) -> None:
+        self._progress = progress
 
     def _authorise(self, request: web.Request) -> None:
         if self._token:

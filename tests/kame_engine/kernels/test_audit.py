@@ -32,7 +32,7 @@ def uncompilable(*arguments):
 
 def attend_a_step_late(qkv, ring, window):
     late = [(slot, step + 1) for slot, step in window.host]
-    return twins.attend(qkv, ring, type(window)(window.slots, window.steps, window.rotation, late))
+    return Kernels().attend(qkv, ring, type(window)(window.slots, window.steps, window.rotation, late))
 
 
 @pytest.mark.parametrize(

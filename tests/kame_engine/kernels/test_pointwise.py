@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kame_engine.kernels import twins
+from kame_engine.kernels.quantize import quantize
 from tests.support.engine import relative_error
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -25,7 +26,7 @@ def test_gate(fast, device, dtype):
 @pytest.mark.parametrize("rows", [1, 70])
 def test_int8_linear(fast, device, dtype, rows):
     x, weight = torch.randn(rows, 300, device=device).to(dtype), torch.randn(40, 300, device=device)
-    quantized = twins.quantize(weight)
+    quantized = quantize(weight)
     expected = twins.int8_linear(x, *quantized)
     assert relative_error(fast.int8_linear(x, *quantized), expected) < TOLERANCE[dtype]
     assert relative_error(expected, x.float() @ weight.T) < 0.02

@@ -38,7 +38,7 @@ def seed(model):
 
 def assert_agrees(weights, config, codes, audio):
     weights.check(mimi_layout(config, 8).shapes, unused=lambda name: "._codebook." in name)
-    mimi = Mimi(config, 8, Builder(weights, CPU))
+    mimi = Mimi(config, 8, Builder(weights, CPU, panels=True))
     encoder, decoder = mimi.new_encoder_state(2), mimi.new_decoder_state(2)
     steps = [Rows.of([(1, step)], CPU) for step in range(len(AUDIO))]
     our_codes = torch.cat(
