@@ -22,7 +22,8 @@ MAX_HINT_CHARS = 8_192
 MAX_MESSAGE_BYTES = 128 * 1024
 
 _HEADER = struct.Struct("<II")
-_FRAME_BYTES = FRAME_SAMPLES * 4
+_SAMPLE = np.dtype("<f4")
+_FRAME_BYTES = FRAME_SAMPLES * _SAMPLE.itemsize
 _Record = TypeVar("_Record")
 
 
@@ -159,7 +160,7 @@ def encode(message: Message) -> str | bytes:
     if not isinstance(message, Frame):
         return json.dumps({"type": _NAMES[type(message)], **asdict(message)})
     text = message.text.encode()
-    audio = b"" if message.audio is None else message.audio.astype("<f4", copy=False).tobytes()
+    audio = b"" if message.audio is None else message.audio.astype(_SAMPLE, copy=False).tobytes()
     return _HEADER.pack(message.number, len(text)) + audio + text
 
 
@@ -179,8 +180,9 @@ def _decode_frame(data: bytes) -> Frame:
     require(len(data) >= _HEADER.size, "A frame is too short to hold its header.")
     number, text_bytes = _HEADER.unpack_from(data)
     audio_bytes = len(data) - _HEADER.size - text_bytes
-    require(audio_bytes in (0, _FRAME_BYTES), f"A frame holds {FRAME_SAMPLES} float32 samples.")
-    audio = np.frombuffer(data, "<f4", FRAME_SAMPLES, _HEADER.size) if audio_bytes else None
+    if audio_bytes not in (0, _FRAME_BYTES):
+        raise CallError("bad_request", f"A frame holds {FRAME_SAMPLES} float32 samples.")
+    audio = np.frombuffer(data, _SAMPLE, FRAME_SAMPLES, _HEADER.size) if audio_bytes else None
     return Frame(number, audio, data[_HEADER.size + audio_bytes :].decode(errors="replace"))
 
 

@@ -1,6 +1,7 @@
 """One run of the benchmark."""
 
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,8 @@ from kame_engine.threads import on_own_thread
 log = logging.getLogger(__name__)
 
 _SWEEP_STEPS = 10
+FASTEST_STEP_SECONDS = 0.01
+"""The aim for one call on an H100. Slower steps make larger batches, which cost the server less."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,11 @@ class _Aged(Runner):
 
 
 class _WithoutModel(Runner):
-    """All of the host's work for a step, and none of the model's."""
+    """All of the host's work for a step, and none of the model's. It waits as for a GPU, so that batches form."""
 
     def run(self, rows: Sequence[Row]) -> Samples:
         pack(rows, self._host_input[: len(rows)].numpy())
+        time.sleep(FASTEST_STEP_SECONDS)
         return np.full((len(rows), FRAME_SAMPLES + 1), 100, dtype=np.float32)
 
 

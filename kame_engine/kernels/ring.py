@@ -85,11 +85,12 @@ def _attend_row(
             _store(target, first, new)
         keys, values = (entries[:, :, :filled] * ring.scales[slot, :, :, :filled, None]).to(dtype).unbind()
 
-    scores = torch.bmm(keys, qkv[0].to(dtype).mT).mT
+    queries = qkv[0].to(dtype)
+    scores = torch.bmm(keys, queries.mT).mT if positions == 1 else torch.bmm(queries, keys.mT)
     if at_sinks is not None:
         scores[..., : ring.sinks] = torch.bmm(at_sinks[0].to(dtype), keys[:, : ring.sinks].mT)
     for offset in range(1, positions):
-        scores[:, :offset, (first + offset) % context].fill_(-torch.inf)
+        scores[:, :offset, (first + offset) % context] = -torch.inf
     weights = scores.softmax(dim=-1)
     if positions > 1 or ring.scales is not None:
         return torch.bmm(weights, values).transpose(0, 1).reshape(positions, -1)

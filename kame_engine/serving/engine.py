@@ -11,7 +11,7 @@ from kame_engine.errors import CallError
 from kame_engine.frames import Samples
 from kame_engine.protocol import WINDOW, End, Frame, Hint, HintUsed, Sampling, Status, require
 from kame_engine.serving.metrics import EngineMetrics
-from kame_engine.serving.scheduler import Scheduler, Seat
+from kame_engine.serving.scheduler import PAST_THE_WINDOW, Scheduler, Seat
 from kame_engine.speaker import Finish, Hear, Reply, Speaker, Work
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Engine:
         self._metrics = metrics or EngineMetrics()
         self._metrics.watch(self._scheduler)
         self._calls: dict[Seat, EngineCall] = {}
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(threading.Lock())
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="kame-step", daemon=True)
 
@@ -113,7 +113,7 @@ class EngineCall:
             self._engine._changed.notify()
 
     def send(self, audio: Samples) -> None:
-        require(self._unanswered < WINDOW, f"At most {WINDOW} frames may be unanswered; read the replies.")
+        require(self._unanswered < WINDOW, PAST_THE_WINDOW)
         with self._engine._changed:
             self._engine._scheduler.push(self._seat, audio, time.monotonic())
             self._engine._changed.notify()

@@ -13,6 +13,8 @@ from kame_engine.speaker import Begin, Finish, Hear, Work
 MAX_WAITING_HINTS = 1_024
 OVERLOAD_SECONDS = 1.0
 """Live frames must be late for this long to count as overload, so that one hiccup turns nobody away."""
+PAST_THE_WINDOW = f"At most {WINDOW} frames may be unanswered; wait for the replies."
+_WRONG_SHAPE = f"A frame holds {FRAME_SAMPLES} mono samples."
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class Scheduler:
         self.late_frames = 0
         self._seats: dict[int, Seat] = {}
         self._abandoned: dict[int, Seat] = {}
+        self._waiting: set[int] = set()
         self._late_since: float | None = None
         self._late_at = 0.0
 
@@ -55,15 +58,15 @@ class Scheduler:
             raise CallError("full", "The engine is overloaded and takes no new call. Try again soon, or add an engine.")
         slot = next(slot for slot in range(self.total) if slot not in self._seats)
         self._seats[slot] = Seat(slot, live, sampling)
+        self._waiting.add(slot)
         return self._seats[slot]
 
     def push(self, seat: Seat, audio: Samples, now: float) -> None:
         require(not seat.ending, "A frame came after the call's end.")
-        require(audio.shape == (FRAME_SAMPLES,), f"A frame holds {FRAME_SAMPLES} mono samples.")
-        require(len(seat.frames) < WINDOW, f"At most {WINDOW} frames may be unanswered; wait for replies.")
-        if not np.abs(audio).max() <= 1:
-            audio = np.nan_to_num(audio).clip(-1, 1)
+        require(audio.shape == (FRAME_SAMPLES,), _WRONG_SHAPE)
+        require(len(seat.frames) < WINDOW, PAST_THE_WINDOW)
         seat.frames.append((audio, now))
+        self._waiting.add(seat.slot)
 
     def hint(self, seat: Seat, hint: Hint) -> None:
         require(len(seat.hints) < MAX_WAITING_HINTS, f"At most {MAX_WAITING_HINTS} hints may wait for their frames.")
@@ -71,13 +74,16 @@ class Scheduler:
 
     def end(self, seat: Seat) -> None:
         """Finish the call once its waiting frames are stepped."""
-        seat.ending = True
+        if not seat.ending:
+            seat.ending = True
+            self._waiting.add(seat.slot)
 
     def leave(self, seat: Seat) -> None:
         """Free the slot at once, dropping what waits."""
         seat.ending = True
         if self._seats.get(seat.slot) is seat:
             del self._seats[seat.slot]
+            self._waiting.discard(seat.slot)
             if seat.opening is None:
                 self._abandoned[seat.slot] = seat
         if not any(other.live for other in self._seats.values()):
@@ -85,24 +91,27 @@ class Scheduler:
 
     def next_batch(self, now: float) -> list[tuple[Seat, Work]]:
         """One item for every call that has something ready."""
+        if not (self._waiting or self._abandoned):
+            return []
         abandoned, self._abandoned = self._abandoned, {}
         batch: list[tuple[Seat, Work]] = [(seat, Finish(slot)) for slot, seat in abandoned.items()]
         waits: list[float] = []
-        for slot, seat in sorted(self._seats.items()):
-            if slot in abandoned:
-                continue
+        for slot in sorted(self._waiting - abandoned.keys()):
+            seat = self._seats[slot]
             if seat.opening is not None:
                 batch.append((seat, Begin(slot, seat.opening)))
                 seat.opening = None
             elif seat.frames:
                 audio, arrived = seat.frames.popleft()
-                batch.append((seat, Hear(slot, audio, self._due_hints(seat))))
+                batch.append((seat, Hear(slot, _tamed(audio), self._due_hints(seat))))
                 seat.heard += 1
                 if seat.live:
                     waits.append(now - arrived)
-            elif seat.ending:
+            else:
                 batch.append((seat, Finish(slot)))
                 del self._seats[slot]
+            if slot not in self._seats or not (seat.frames or seat.ending):
+                self._waiting.remove(slot)
         self._note_waits(waits, now)
         return batch
 
@@ -122,3 +131,7 @@ class Scheduler:
             self._late_at = now
         elif waits:
             self._late_since = None
+
+
+def _tamed(audio: Samples) -> Samples:
+    return audio if np.abs(audio).max() <= 1 else np.nan_to_num(audio).clip(-1, 1)

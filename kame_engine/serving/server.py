@@ -123,7 +123,8 @@ async def _listen(socket: web.WebSocketResponse, call: EngineCall) -> None:
     expected = 0
     while message := await _receive(socket):
         if isinstance(message, Frame) and message.audio is not None:
-            require(message.number == expected, f"Frame {message.number} came where {expected} was due.")
+            if message.number != expected:
+                raise CallError("bad_request", f"Frame {message.number} came where {expected} was due.")
             call.send(message.audio)
             expected += 1
         elif isinstance(message, Hint):
