@@ -127,6 +127,13 @@ def _be_frugal() -> None:
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
+def _use_wide_vectors() -> None:
+    """CTranslate2 stops at AVX2 unless told. Where AVX-512 doesn't slow the clock, it recognises a sixth faster."""
+    with suppress(OSError):
+        if "avx512_vbmi2" in Path("/proc/cpuinfo").read_text():
+            os.environ.setdefault("CT2_FORCE_CPU_ISA", "AVX512")
+
+
 async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
     try:
         models = LocalModels(request)
@@ -147,4 +154,7 @@ async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
 
 if __name__ == "__main__":
     _be_frugal()
+    _use_wide_vectors()
+    if hasattr(os, "nice"):
+        os.nice(5)  # Audio has deadlines, and a draft that is being spoken is already ahead of its voice.
     run_as_child(_serve_parent)

@@ -16,7 +16,7 @@ from kame_engine.speaker import Begin, Hear, Reply, Work
 log = logging.getLogger(__name__)
 
 DEFAULT_SLOTS = 4
-FEW_WORDS = 3
+FEW_WORDS = 2
 """Whole clauses sound best, but this many words go to the voice if the caller would otherwise hear silence."""
 RUNNING_DRY = int(0.3 * SAMPLE_RATE)
 MAX_PHRASE_CHARS = 200

@@ -54,7 +54,7 @@ def test_a_held_hint_is_prepared_in_silence_and_sounds_in_the_frame_that_release
     asked = []
     speaker = cascade(lambda text: asked.append(text) or steady(text))
     held = run(speaker, 5, Hint("a", SENTENCE, hold=True))
-    assert asked == ["The capital of,"] and not text_of(held) and not any(reply.audio.any() for reply in held)
+    assert asked == ["The capital,"] and not text_of(held) and not any(reply.audio.any() for reply in held)
     assert run(speaker, 1, Hint("a", ""))[0].audio.all()
 
 
@@ -64,7 +64,7 @@ def test_a_slow_llms_words_are_spoken_before_their_sentence_ends():
 
 def test_a_pause_fades_out_and_loses_nothing():
     speaker = cascade()
-    before, paused = run(speaker, 3, Hint("a", SENTENCE)), run(speaker, 5, Hint("a", "", hold=True))
+    before, paused = run(speaker, 2, Hint("a", SENTENCE)), run(speaker, 5, Hint("a", "", hold=True))
     assert 0 < np.count_nonzero(paused[0].audio) <= 240 and not paused[1].audio.any() and not text_of(paused)
     assert text_of(before + run(speaker, 40, Hint("a", ""))) == SENTENCE
 
@@ -72,8 +72,8 @@ def test_a_pause_fades_out_and_loses_nothing():
 def test_a_replaced_hint_reports_the_words_that_were_spoken():
     speaker = cascade()
     first, second = run(speaker, 3, Hint("a", SENTENCE)), run(speaker, 9, Hint("b", "Yes."))
-    assert (text_of(first), text_of(second)) == ("The capital of", " Yes.")
-    assert reports(second) == [HintUsed("a", len("The capital of"), False), HintUsed("b", 4, True)]
+    assert (text_of(first), text_of(second)) == ("The capital", " Yes.")
+    assert reports(second) == [HintUsed("a", len("The capital"), False), HintUsed("b", 4, True)]
 
 
 def test_nothing_of_a_call_reaches_the_next_in_its_slot():
