@@ -13,6 +13,7 @@ from contextlib import suppress
 import numpy as np
 
 from kame_agent.levels import QUIET_LEVEL, level
+from kame_agent.telemetry import observe
 from kame_engine.frames import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE, Samples, silence
 
 CHUNK_SAMPLES = 480
@@ -164,6 +165,8 @@ class _Backlog:
         quietest = sorted(levels, key=levels.__getitem__)[: most // CHUNK_SAMPLES]
         dropped = {index for index in quietest if levels[index] < below}
         self._audio = np.concatenate([silence(0), *(chunk for i, chunk in enumerate(chunks) if i not in dropped)])
+        if dropped:
+            observe("dropped_frames", len(dropped) * CHUNK_SAMPLES / FRAME_SAMPLES)
         return len(dropped) * CHUNK_SAMPLES
 
 
