@@ -23,5 +23,5 @@ def on_own_thread(work: Callable[[], _Result]) -> Future[_Result]:
         except BaseException as error:
             done.set_exception(error)
 
-    threading.Thread(target=run, name="kame-load", daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
     return done

@@ -1,10 +1,13 @@
-"""Cuts the agent's stream of text into segments."""
+"""A call's text as segments, and the form in which they are stored."""
 
+import json
 import uuid
+from collections.abc import Iterable
 
 from kame_agent.events import TranscriptUpdate
 from kame_engine.frames import frame_time
 
+STORED_VERSION = 1
 PAUSE_FRAMES = 15
 LONG_CHARS = 400
 """From this length a segment ends with its sentence, and from four times this wherever it is."""
@@ -12,6 +15,13 @@ LONG_CHARS = 400
 
 def new_segment_id() -> str:
     return f"SG_{uuid.uuid4().hex[:12]}"
+
+
+def stored_transcript(segments: Iterable[TranscriptUpdate], **details: str) -> bytes:
+    ordered = sorted(segments, key=lambda segment: segment.start)
+    records = [{"role": each.role, "text": each.text, "start": each.start, "end": each.end} for each in ordered]
+    record = {"version": STORED_VERSION, **details, "segments": records}
+    return json.dumps(record, ensure_ascii=False, indent=2).encode(errors="replace") + b"\n"
 
 
 class AgentSegments:

@@ -4,12 +4,10 @@ import platform
 import re
 from pathlib import Path
 
-import psutil
 import torch
 
 from kame_engine.errors import KameError
-
-_CGROUP = Path("/sys/fs/cgroup")
+from kame_engine.memory import free_host_bytes
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -49,13 +47,4 @@ def describe_hardware(device: torch.device) -> str:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    available = psutil.virtual_memory().available
-    try:
-        # In a container, the host's free memory is not ours.
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(available, limit - int(usage["anon"]))
-    except (OSError, ValueError, KeyError):
-        return available
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()

@@ -1,12 +1,16 @@
 """The oracle as a Call sees it, without the framework, which takes seconds to import."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from kame_agent.telemetry import observe
 
 if TYPE_CHECKING:
     from livekit.agents.llm import LLM
     from livekit.agents.stt import STT
+
+    from kame_engine.frames import Samples
 
 ToolSource = str | Callable[..., Any]
 """A tool, a plain function, or the name of a module or file of tools."""
@@ -33,6 +37,8 @@ class OracleConfig:
     timeout: float = 10
     """Seconds without progress after which a provider has stalled."""
     history_chars: int = 8_000
+    voice: "Callable[[str], Awaitable[Samples]] | None" = None
+    """The host's local voice, for words that must be exact."""
 
     def preload(self) -> None:
         """Import what a call will need, which takes seconds. Plugins need this to be on the main thread."""
@@ -48,3 +54,13 @@ class Usage:
     requests: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+
+    def count_request(self) -> None:
+        self.requests += 1
+        observe("llm_requests")
+
+    def count_tokens(self, prompt: int, completion: int) -> None:
+        self.prompt_tokens += prompt
+        self.completion_tokens += completion
+        observe("prompt_tokens", prompt)
+        observe("completion_tokens", completion)

@@ -12,6 +12,7 @@ from kame_agent.oracle.config import Usage
 from kame_agent.oracle.faults import Faults
 from kame_agent.oracle.listener import Turn
 from kame_agent.oracle.toolbox import Request, Toolbox
+from kame_agent.telemetry import observe
 
 NEW_WORDS = 2
 MAX_WAITING = 3
@@ -31,6 +32,9 @@ class Answer:
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     text: str = ""
     done: bool = False
+    read_back: str = ""
+    """The end of `text`, which must be said exactly."""
+    asked_at: float = field(default_factory=time.monotonic)
 
     def fits(self, turn: Turn | None) -> bool:
         return turn is not None and (turn.id, turn.words) == (self.turn.id, self.turn.words)
@@ -144,6 +148,7 @@ class Drafter:
             order = list(self._running)
             self._cancel(lambda other: order.index(other) < order.index(answer))
             self.winner = answer
+            observe("oracle_delay_seconds", time.monotonic() - answer.asked_at)
             self.wake()
 
     async def _draft(self, answer: Answer) -> None:
@@ -153,7 +158,7 @@ class Drafter:
                 if not (requests := await self._ask(answer, rounds_left > 0)) or not rounds_left:
                     break
                 if read_back := await self._use_tools(answer, requests):
-                    answer.text = f"{answer.text} {read_back}".lstrip()
+                    answer.text, answer.read_back = f"{answer.text} {read_back}".lstrip(), read_back
                     break
                 await self._wait_for_leave()
                 self._pay()
@@ -177,7 +182,7 @@ class Drafter:
         usage: llm.CompletionUsage | None = None
         before = len(answer.text)
         gap = " " if answer.text else ""
-        self._usage.requests += 1
+        self._usage.count_request()
         try:
             choice: dict[str, llm.ToolChoice] = {} if may_call or not tools else {"tool_choice": "none"}
             stream = self._model.chat(chat_ctx=context, tools=tools, conn_options=self._faults.once, **choice)  # type: ignore[arg-type]
@@ -197,9 +202,9 @@ class Drafter:
         finally:
             # A cancelled request is billed too, but reports nothing.
             read = sum(len(each.text_content or "") for each in context.items if each.type == "message")
-            self._usage.prompt_tokens += usage.prompt_tokens if usage else read // CHARS_PER_TOKEN
-            self._usage.completion_tokens += (
-                usage.completion_tokens if usage else (len(answer.text) - before) // CHARS_PER_TOKEN
+            self._usage.count_tokens(
+                usage.prompt_tokens if usage else read // CHARS_PER_TOKEN,
+                usage.completion_tokens if usage else (len(answer.text) - before) // CHARS_PER_TOKEN,
             )
         if not requests and not answer.text:
             raise APIConnectionError("Its answer was empty.")

@@ -13,7 +13,7 @@ from kame_agent.oracle.faults import Faults
 from kame_agent.oracle.streaming import StreamingTranscriber
 from kame_agent.oracle.words import Words, sounds_unfinished, words_of
 from kame_agent.transcript import new_segment_id
-from kame_engine.frames import Samples
+from kame_engine.frames import FRAME_SECONDS, Samples
 
 LEAD = windows_in(0.3)
 """Audio kept from before speech is noticed, which holds its first consonant."""
@@ -83,6 +83,11 @@ class Listener:
         if not (utterance := self._utterance):
             return False
         return bool(utterance.told) or (utterance.speech >= CUTTING_IN_SPEECH and utterance.pitched >= CUTTING_IN_PITCH)
+
+    @property
+    def speaking(self) -> bool:
+        """Whether the last frame held speech."""
+        return self.hearing and self._now - self._last_speech < windows_in(FRAME_SECONDS)
 
     @property
     def quiet_seconds(self) -> float:

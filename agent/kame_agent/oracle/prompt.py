@@ -1,5 +1,6 @@
 """What the LLM is told before the conversation."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -22,7 +23,9 @@ LANGUAGES = {
 }
 
 
-def system_prompt(instructions: str | None, language: str, timezone: str | None, duplex: bool, tools: bool) -> str:
+def system_prompt(
+    instructions: str | None, language: str, timezone: str | None, duplex: bool, tools: bool, facts: Sequence[str] = ()
+) -> str:
     """The time comes last, so that a provider's cache of the rest stays good."""
     now = datetime.now().astimezone(ZoneInfo(timezone) if timezone else None)
     parts = [instructions or ROLE, MANNER]
@@ -32,5 +35,6 @@ def system_prompt(instructions: str | None, language: str, timezone: str | None,
         parts.append(TOOLS)
     if language != "en":
         parts.append(f"Speak {LANGUAGES.get(language, f'the language whose code is {language}')}.")
+    parts += facts
     parts.append(f"Today is {now:%A, %B} {now.day}, {now.year}, and the time is {now:%H:%M %Z}.")
     return "\n".join(parts)

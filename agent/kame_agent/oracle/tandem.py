@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 from livekit.agents import llm, stt, utils
 
 from kame_agent.events import Draft, Event, ProviderFault, ToolCall, TranscriptUpdate
 from kame_agent.local.client import LocalLLM
 from kame_agent.oracle.config import OracleConfig, Provider, Usage
-from kame_agent.oracle.drafter import Drafter
+from kame_agent.oracle.drafter import Answer, Drafter
 from kame_agent.oracle.faults import Faults, ProviderName
 from kame_agent.oracle.feed import HintFeed
 from kame_agent.oracle.history import History
@@ -38,26 +39,33 @@ def preload(config: OracleConfig) -> None:
     load_tools(config.tools)
 
 
+@dataclass(frozen=True)
+class CallSide:
+    """What the oracle has of its call."""
+
+    speaker: Capabilities
+    instructions: str | None
+    facts: tuple[str, ...]
+    usage: Usage
+    now: Callable[[], float]
+    emit: Callable[[Event], None]
+    say: Callable[[str], Awaitable[None]] | None
+    """Speaks exact words, if there is a voice for them."""
+
+
 class Tandem:
     """A duplex model gets every winning draft at once. A cascade gets only one that answers a whole turn."""
 
-    def __init__(
-        self,
-        config: OracleConfig,
-        recogniser: stt.STT | None,
-        model: llm.LLM | None,
-        instructions: str | None,
-        duplex: bool,
-        usage: Usage,
-        now: Callable[[], float],
-        emit: Callable[[Event], None],
-    ) -> None:
+    def __init__(self, config: OracleConfig, recogniser: stt.STT | None, model: llm.LLM | None, call: CallSide) -> None:
         self._config = config
         self._model = model
-        self._instructions = instructions
-        self._duplex = duplex
-        self._now = now
-        self._emit = emit
+        self._instructions = call.instructions
+        self._facts = call.facts
+        self._duplex = duplex = call.speaker.kind != "cascade"
+        self._now = call.now
+        self._emit = call.emit
+        self._say_exactly = call.say if duplex else None
+        self._reading: tuple[Answer, asyncio.Task[None]] | None = None
         self._language = config.language.partition("-")[0]
         self._history = History(config.history_chars)
         self._toolbox = Toolbox(load_tools(config.tools), self._history, self._language, self._tell_tool)
@@ -79,7 +87,7 @@ class Tandem:
                 model,
                 self._faults("llm"),
                 self._toolbox,
-                usage,
+                call.usage,
                 context=lambda: self._history.to_answer(self._system),
                 may_act=self._may_act,
                 eager=duplex,
@@ -88,24 +96,17 @@ class Tandem:
 
     @classmethod
     @asynccontextmanager
-    async def open(
-        cls,
-        config: OracleConfig,
-        instructions: str | None,
-        speaker: Capabilities,
-        usage: Usage,
-        now: Callable[[], float],
-        emit: Callable[[Event], None],
-    ) -> AsyncIterator["Tandem"]:
+    async def open(cls, config: OracleConfig, call: CallSide) -> AsyncIterator["Tandem"]:
         """Providers given by name are built and closed here; those given as objects stay their owner's."""
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(utils.http_context.open())
-            recogniser, model = config.stt, config.llm if speaker.oracle else None
+            recogniser, model = config.stt, config.llm if call.speaker.oracle else None
             if isinstance(recogniser, Provider):
                 recogniser = await stack.enter_async_context(build_stt(recogniser, config.language))
             if isinstance(model, Provider):
                 model = await stack.enter_async_context(build_llm(model))
-            tandem = cls(config, recogniser, model, instructions, speaker.kind != "cascade", usage, now, emit)
+            tandem = cls(config, recogniser, model, call)
+            stack.callback(tandem._stop_reading)
             stack.push_async_callback(tandem._toolbox.aclose)
             if tandem._listener:
                 stack.push_async_callback(tandem._listener.aclose)
@@ -114,6 +115,15 @@ class Tandem:
     @property
     def busy(self) -> bool:
         return self._hearing or self._answering or (not self._duplex and self._feed.active)
+
+    @property
+    def has_more_to_say(self) -> bool:
+        return self._answering or self._feed.active
+
+    @property
+    def caller_speaking(self) -> bool | None:
+        """In the last frame; unknown without a recogniser."""
+        return self._listener.speaking if self._listener else None
 
     @property
     def thinking(self) -> bool:
@@ -149,14 +159,16 @@ class Tandem:
                     self._set_clock()
                     await self._model.prime(self._history.to_continue(self._system), self._toolbox.tools)
 
-    async def hear(self, frame: Samples) -> Hint | None:
-        """Take the caller's next frame, and return what the speaker should be told ahead of it."""
+    async def hear(self, frame: Samples, muted: bool = False) -> Hint | None:
+        """Take the caller's next frame, and return what the speaker should be told ahead of it, unless it is muted."""
         if self._listener:
             await self._listener.hear(frame)
         if self._drafter:
             self._drafter.wake()
             self._follow(self._drafter)
-        return self._feed.take(hold=not self._duplex and self._must_hold())
+        if self._duplex:
+            return None if muted else self._feed.take(hold=False)
+        return self._feed.take(hold=muted or self._must_hold())
 
     def typed(self, update: TranscriptUpdate) -> None:
         self._typed = update.segment_id
@@ -217,13 +229,29 @@ class Tandem:
             self._shown = state
             self._emit(Draft(answer.id, answer.turn.text, answer.text, answer.done, self._now()))
         whole_turn = drafter.turn if answer.fits(drafter.turn) else None
+        if self._reading and self._reading[0] is not answer:
+            self._stop_reading()
         if answer.id == self._overruled:
+            return
+        if answer.read_back and self._say_exactly:
+            self._overruled = answer.id
+            self._feed.withdraw()
+            self._reading = answer, asyncio.create_task(self._read_back(answer, self._say_exactly))
             return
         if self._duplex or answer.id == self._feed.id or (whole_turn and whole_turn.stage != "partial"):
             if answer.text or answer.done:
                 self._feed.offer(Hint(answer.id, answer.text, answer.done))
             if whole_turn and whole_turn.final and answer.id == self._feed.id:
                 self._released = answer.id
+
+    async def _read_back(self, answer: Answer, say: Callable[[str], Awaitable[None]]) -> None:
+        await say(answer.read_back)
+        self._toolbox.read_out(answer.id)
+
+    def _stop_reading(self) -> None:
+        if self._reading:
+            self._reading[1].cancel()
+        self._reading = None
 
     def _must_hold(self) -> bool:
         if self._released != self._feed.id:
@@ -240,7 +268,9 @@ class Tandem:
         """The time is held still for a turn, or the LLM's cache of the prompt would be lost halfway."""
         self._clock_set = time.monotonic()
         tools = bool(self._toolbox.tools)
-        self._system = system_prompt(self._instructions, self._language, self._config.timezone, self._duplex, tools)
+        self._system = system_prompt(
+            self._instructions, self._language, self._config.timezone, self._duplex, tools, self._facts
+        )
 
     def _faults(self, name: ProviderName) -> Faults:
         def tell(message: str, retry_in: float | None) -> None:

@@ -6,9 +6,11 @@ from dotenv import load_dotenv
 from pydantic import ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from kame_agent.settings.call import CallSettings
 from kame_agent.settings.livekit import LiveKitSettings
 from kame_agent.settings.model import ModelSettings, SamplingSettings
 from kame_agent.settings.oracle import OracleSettings
+from kame_agent.settings.phone import PhoneSettings, TrunkSettings
 from kame_agent.settings.server import ServerSettings
 from kame_agent.settings.web import WebSettings
 from kame_engine.errors import KameError
@@ -21,6 +23,9 @@ class Settings(
     LiveKitSettings,
     OracleSettings,
     WebSettings,
+    CallSettings,
+    PhoneSettings,
+    TrunkSettings,
     BaseSettings,
 ):
     model_config = SettingsConfigDict(env_prefix="KAME_", env_ignore_empty=True, populate_by_name=True)
