@@ -1,8 +1,10 @@
 """The engine protocol's client. It never imports torch."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from typing import Protocol
 
 import aiohttp
 from yarl import URL
@@ -16,14 +18,13 @@ CONNECT_SECONDS = 5
 HEARTBEAT_SECONDS = 20
 
 
-class RemoteCall:
-    """One call on an engine. One task sends while another reads `replies`, which raises if the engine is lost."""
+class OpenCall(ABC):
+    """A call that holds a slot. One task sends while another reads `replies`, which raises if the engine is lost."""
 
-    def __init__(self, socket: aiohttp.ClientWebSocketResponse, capabilities: Capabilities) -> None:
+    def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
         self.sent = 0
         self.answered = 0
-        self._socket = socket
         self._progressed = asyncio.Event()
 
     async def wait_for_room(self, window: int = protocol.WINDOW) -> None:
@@ -31,6 +32,42 @@ class RemoteCall:
         while self.sent - self.answered >= window:
             self._progressed.clear()
             await self._progressed.wait()
+
+    async def replies(self) -> AsyncIterator[Frame | HintUsed | End]:
+        """A frame for each one sent, reports on hints, and after `end` an `End`."""
+        while True:
+            message = await self._next_message()
+            if isinstance(message, Frame):
+                self.answered += 1
+                self._progressed.set()
+            if isinstance(message, Frame | HintUsed | End):
+                yield message
+            if isinstance(message, End):
+                return
+
+    @abstractmethod
+    async def send(self, audio: Samples) -> None: ...
+
+    @abstractmethod
+    async def hint(self, hint: Hint) -> None: ...
+
+    @abstractmethod
+    async def end(self) -> None: ...
+
+    @abstractmethod
+    async def _next_message(self) -> Message: ...
+
+
+class SlotSource(Protocol):
+    """Where a call gets its slot: one engine, or a pool of them."""
+
+    def open(self, sampling: Sampling | None = None, live: bool = True) -> AbstractAsyncContextManager[OpenCall]: ...
+
+
+class RemoteCall(OpenCall):
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse, capabilities: Capabilities) -> None:
+        super().__init__(capabilities)
+        self._socket = socket
 
     async def send(self, audio: Samples) -> None:
         await self.wait_for_room()
@@ -43,17 +80,8 @@ class RemoteCall:
     async def end(self) -> None:
         await _send(self._socket, End())
 
-    async def replies(self) -> AsyncIterator[Frame | HintUsed | End]:
-        """A frame for each one sent, reports on hints, and after `end` an `End`."""
-        while True:
-            message = await _receive(self._socket)
-            if isinstance(message, Frame):
-                self.answered += 1
-                self._progressed.set()
-            if isinstance(message, Frame | HintUsed | End):
-                yield message
-            if isinstance(message, End):
-                return
+    async def _next_message(self) -> Message:
+        return await _receive(self._socket)
 
 
 class EngineClient:
