@@ -1,0 +1,50 @@
+"""`kame call`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from kame_agent.cli.flags import with_settings
+from kame_agent.phone.numbers import phone_number
+from kame_agent.settings import Settings
+from kame_agent.settings.livekit import LiveKitSettings
+
+NUMBER = typer.Argument(help="Whom to call, like +15105550123.", show_default=False)
+INSTRUCTIONS = typer.Option(help="Who the agent is and why it calls.", show_default="the agent's own")
+GREETING = typer.Option(help="What the agent says first. With '' it waits to hear a hello.", show_default="its own")
+TRUNK = typer.Option(metavar="ID|NUMBER", help="The outbound trunk, or its number.", show_default="the only one")
+RING = typer.Option(min=1, max=75, help="For how long the phone may ring.")
+
+
+@with_settings(LiveKitSettings)
+def call(
+    settings: Settings,
+    number: Annotated[str, NUMBER],
+    instructions: Annotated[str | None, INSTRUCTIONS] = None,
+    greeting: Annotated[str | None, GREETING] = None,
+    trunk: Annotated[str | None, TRUNK] = None,
+    ring_seconds: Annotated[int, RING] = 30,
+) -> None:
+    """Have a running agent call a phone.
+
+    Exit status: 0 answered, 3 busy, 4 no answer, 5 declined, 6 no SIP service, 7 no agent or free slot, 1 other faults.
+    """
+    number = phone_number(number, "The number")
+
+    from kame_agent.livekit_access import LiveKitAccess
+    from kame_agent.phone.outbound import NotAnswered, Order, place_call
+    from kame_agent.process import run_process
+
+    order = Order(number, instructions, greeting, settings.agent_name or "", trunk, ring_seconds)
+
+    async def place() -> None:
+        room = await place_call(LiveKitAccess.from_settings(settings), order)
+        print(f"answered: {number} is talking to the agent in room {room}.")
+
+    try:
+        if not run_process(place()):
+            sys.exit("cancelled: The call was given up before anybody answered.")
+    except NotAnswered as error:
+        print(f"{error.outcome.name.lower().replace('_', ' ')}: {error}")
+        sys.exit(error.outcome.value)

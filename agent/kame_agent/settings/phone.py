@@ -1,0 +1,73 @@
+"""Settings of phone calls, and of the words that must be exact."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kame_agent.phone.numbers import transfer_address
+from kame_agent.settings.base import Flag, Group
+from kame_agent.settings.web import Several
+from kame_engine.errors import KameError
+
+
+class PhoneSettings(Group):
+    """Phone"""
+
+    transfer_to: Several = Field(default_factory=list)
+    """Where the LLM may transfer a caller: NAME=+15105550123 or NAME=sip:user@host. Can be repeated."""
+    fallback_to: str | None = None
+    """A number or SIP address for callers who can't be served. Default: hang up on them."""
+    no_end_call: bool = False
+    """Don't let the LLM hang up."""
+    silence_seconds: float = Field(15, ge=0, allow_inf_nan=False)
+    """A silent caller is prompted after this long, and dropped after as long again. 0 never does either."""
+    phone_messages: Path | None = None
+    """A folder of NAME.txt and NAME.wav files, in place of the built-in English messages."""
+    notice: str | None = Field(None, max_length=2_000)
+    """Exact words that open every live call, such as a recording notice."""
+    notice_audio: Path | None = None
+    """A recording of --notice. Default: the local voice reads it."""
+
+    def transfer_targets(self) -> dict[str, str]:
+        """Addresses by name."""
+        targets: dict[str, str] = {}
+        for entry in self.transfer_to:
+            name, _, target = entry.partition("=")
+            if not target or not name.replace("-", "_").isidentifier() or name in targets:
+                raise KameError(
+                    f"--transfer-to can't be {entry!r}. Give each target its own name, and no spaces:"
+                    " sales=+15105550123."
+                )
+            targets[name] = transfer_address(target, f"--transfer-to {name}")
+        return targets
+
+    def fallback_address(self) -> str | None:
+        return self.fallback_to and transfer_address(self.fallback_to, "--fallback-to")
+
+    @model_validator(mode="after")
+    def _check_phone(self) -> Self:
+        self.transfer_targets()
+        self.fallback_address()
+        if self.notice_audio and not self.notice:
+            raise KameError("--notice-audio needs its words for the transcript. Give them in --notice.")
+        return self
+
+
+class TrunkSettings(Group):
+    """Trunks"""
+
+    sip_allowed_addresses: Annotated[Several, Flag("--allow-address")] = Field(default_factory=list)
+    """An address or network from which the carrier sends calls, like 192.0.2.0/24. Can be repeated."""
+    sip_username: Annotated[str | None, Flag("--username")] = None
+    """The name with which the carrier signs in to send calls."""
+    sip_password: Annotated[str | None, Flag("--password")] = Field(None, repr=False)
+    """Its password. KAME_SIP_PASSWORD keeps it out of the shell's history."""
+    sip_carrier: Annotated[str | None, Flag("--carrier")] = None
+    """The carrier's host for outbound calls, like example.pstn.twilio.com."""
+    sip_carrier_username: Annotated[str | None, Flag("--carrier-username")] = None
+    """The name with which to sign in there. Default: --username."""
+    sip_carrier_password: Annotated[str | None, Flag("--carrier-password")] = Field(None, repr=False)
+    """Its password (KAME_SIP_CARRIER_PASSWORD). Default: --password."""
+    sip_carrier_transport: Annotated[Literal["udp", "tcp", "tls"] | None, Flag("--carrier-transport")] = None
+    """How to reach the carrier. Default: LiveKit's choice."""
