@@ -124,6 +124,11 @@ class Playout:
             yield self._backlog.take(CHUNK_SAMPLES)
 
 
+def abridge(audio: Samples) -> Samples:
+    """One frame for the speaker, from one or from the longer piece that a transport gives when it is behind."""
+    return _without_quietest(audio, len(audio) - FRAME_SAMPLES)
+
+
 class _Backlog:
     """Audio that waits its turn."""
 
@@ -158,16 +163,21 @@ class _Backlog:
 
     def shed(self, most: int, below: float = math.inf) -> int:
         """Drop up to `most` samples, quietest chunks first and none as loud as `below`. Return how many."""
-        if most < CHUNK_SAMPLES:
-            return 0
-        chunks = np.split(self._audio, range(CHUNK_SAMPLES, len(self), CHUNK_SAMPLES))
-        levels = {index: level(chunk) for index, chunk in enumerate(chunks) if len(chunk) == CHUNK_SAMPLES}
-        quietest = sorted(levels, key=levels.__getitem__)[: most // CHUNK_SAMPLES]
-        dropped = {index for index in quietest if levels[index] < below}
-        self._audio = np.concatenate([silence(0), *(chunk for i, chunk in enumerate(chunks) if i not in dropped)])
-        if dropped:
-            observe("dropped_frames", len(dropped) * CHUNK_SAMPLES / FRAME_SAMPLES)
-        return len(dropped) * CHUNK_SAMPLES
+        before = len(self)
+        self._audio = _without_quietest(self._audio, most, below)
+        return before - len(self)
+
+
+def _without_quietest(audio: Samples, most: int, below: float = math.inf) -> Samples:
+    if most < CHUNK_SAMPLES:
+        return audio
+    chunks = np.split(audio, range(CHUNK_SAMPLES, len(audio), CHUNK_SAMPLES))
+    levels = {index: level(chunk) for index, chunk in enumerate(chunks) if len(chunk) == CHUNK_SAMPLES}
+    quietest = sorted(levels, key=levels.__getitem__)[: most // CHUNK_SAMPLES]
+    dropped = {index for index in quietest if levels[index] < below}
+    if dropped:
+        observe("dropped_frames", len(dropped) * CHUNK_SAMPLES / FRAME_SAMPLES)
+    return np.concatenate([silence(0), *(chunk for index, chunk in enumerate(chunks) if index not in dropped)])
 
 
 def _now() -> float:
