@@ -21,7 +21,7 @@ from kame_agent.telemetry import call_id, observe
 from kame_agent.transcript import AgentSegments, new_segment_id
 from kame_agent.transports import Transport
 from kame_engine import protocol
-from kame_engine.client import EngineClient, RemoteCall
+from kame_engine.client import OpenCall, SlotSource
 from kame_engine.errors import CallError
 from kame_engine.frames import FRAME_SECONDS, Samples, frame_time
 from kame_engine.protocol import End, Frame, Hint, HintUsed, Sampling
@@ -62,8 +62,8 @@ class CallOptions:
 class Call:
     """`async with Call.open(engine, options) as call: await call.run(transport)`."""
 
-    def __init__(self, speaker: RemoteCall, options: CallOptions) -> None:
-        self.id = uuid.uuid4().hex[:12]
+    def __init__(self, id: str, speaker: OpenCall, options: CallOptions) -> None:
+        self.id = id
         self.capabilities = speaker.capabilities
         self.usage = Usage()
         self.oracle: Tandem | None = None
@@ -80,12 +80,12 @@ class Call:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, engine: EngineClient, options: CallOptions) -> AsyncIterator["Call"]:
+    async def open(cls, engine: SlotSource, options: CallOptions) -> AsyncIterator["Call"]:
         """Take a slot, or raise `CallError`, so that a transport can refuse its caller before it sets anything up."""
-        async with engine.open(options.sampling, options.live) as speaker, AsyncExitStack() as stack:
-            call = cls(speaker, options)
+        async with AsyncExitStack() as stack:
             stack.callback(call_id.set, call_id.get())
-            call_id.set(call.id)
+            call_id.set(id := uuid.uuid4().hex[:12])
+            call = cls(id, await stack.enter_async_context(engine.open(options.sampling, options.live)), options)
             if options.record:
                 recording = Recording.open(options.record, call.id, call.capabilities.model)
                 call._recording = await stack.enter_async_context(recording)

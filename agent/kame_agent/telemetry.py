@@ -10,6 +10,7 @@ Measure = Literal[
     "dropped_frames",
     "response_seconds",
     "oracle_delay_seconds",
+    "failover_seconds",
     "llm_requests",
     "prompt_tokens",
     "completion_tokens",

@@ -34,7 +34,7 @@ class ModelSettings(Group):
     cfg_coef: float | None = Field(None, allow_inf_nan=False)
     """Guidance, for a checkpoint with a conditioner. Anything but 1 doubles a call's cost."""
     device: str | None = None
-    """cpu, cuda or cuda:N. Default: a GPU if there is one."""
+    """cpu, cuda or cuda:N; for `kame engine`, several with commas. Default: a GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The language model's precision. Default: bfloat16 on a GPU, float32 on a CPU."""
     half: bool = False
