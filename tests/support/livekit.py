@@ -12,10 +12,21 @@ import numpy as np
 from livekit import api, rtc
 
 from kame_agent.levels import from_pcm16, to_pcm16
-from kame_agent.livekit_server import LocalLiveKit
+from kame_agent.livekit_server import LocalLiveKit, free_port
 from kame_engine.frames import SAMPLE_RATE
 from tests.support import missing
 from tests.support.processes import PATIENCE_SECONDS, start_kame, start_process, until
+
+
+@contextmanager
+def start_redis():
+    """Yield the `host:port` of a Redis that keeps nothing on disk."""
+    if not shutil.which("redis-server"):
+        missing("redis-server", "`.ci/run` installs it; so does `brew install redis`.")
+    port = free_port()
+    with start_process(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]) as running:
+        running.wait_for_log("Ready to accept connections")
+        yield f"127.0.0.1:{port}"
 
 
 @contextmanager
@@ -79,6 +90,8 @@ class Caller:
         if agent_name:
             dispatch = api.RoomAgentDispatch(agent_name=agent_name, metadata=metadata)
             token.with_room_config(api.RoomConfiguration(agents=[dispatch]))
+        if kind == "sip":  # A line that is open already. tests/support/phone.py has one that rings.
+            token.with_attributes({"sip.callStatus": "active"})
         caller = cls()
         await caller.room.connect(server.url, token.with_kind(kind).to_jwt())
         try:

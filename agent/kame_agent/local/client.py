@@ -1,5 +1,6 @@
-"""The local models, as livekit-agents' recogniser and LLM."""
+"""The local models, as livekit-agents' recogniser and LLM, and as a Call's voice."""
 
+import base64
 import json
 import uuid
 from collections.abc import AsyncGenerator
@@ -7,18 +8,26 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 import aiohttp
+import numpy as np
 from livekit import rtc
 from livekit.agents import APIConnectionError, APIError, APIStatusError, LanguageCode, llm, stt, utils
 from livekit.agents.types import DEFAULT_API_CONNECT_OPTIONS, APIConnectOptions
 
+from kame_agent.levels import from_pcm16
 from kame_agent.oracle.config import Provider
+from kame_engine.frames import Samples
+
+MAX_ANSWER_BYTES = 2**24
+"""Four minutes of speech."""
 
 
 async def _ask(provider: Provider, request: str | bytes) -> AsyncGenerator[dict[str, Any]]:
     try:
         async with (
             aiohttp.ClientSession(headers={"Authorization": f"Bearer {provider.key}"}) as session,
-            session.ws_connect(str(provider.url), timeout=aiohttp.ClientWSTimeout(ws_close=0.1)) as socket,
+            session.ws_connect(
+                str(provider.url), timeout=aiohttp.ClientWSTimeout(ws_close=0.1), max_msg_size=MAX_ANSWER_BYTES
+            ) as socket,
         ):
             await (socket.send_str(request) if isinstance(request, str) else socket.send_bytes(request))
             async for message in socket:
@@ -34,6 +43,11 @@ async def _ask(provider: Provider, request: str | bytes) -> AsyncGenerator[dict[
     except (aiohttp.ClientError, OSError) as error:
         raise APIConnectionError("The local models' process can't be reached.") from error
     raise APIConnectionError("The local models' process stopped.")
+
+
+async def speak(provider: Provider, text: str) -> Samples:
+    (answer,) = [each async for each in _ask(provider, json.dumps({"speak": text}))]
+    return from_pcm16(np.frombuffer(base64.b64decode(answer["audio"]), np.int16))
 
 
 class LocalSTT(stt.STT):

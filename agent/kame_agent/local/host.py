@@ -7,7 +7,7 @@ import secrets
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +40,9 @@ class LocalModel:
 
 @asynccontextmanager
 async def start_local(
-    settings: Settings, wanted: dict[Kind, Provider], needs_tools: bool, report: Report
-) -> AsyncIterator[dict[Kind, LocalModel]]:
-    """Yield the `wanted` providers with their models and address filled in, once they answer."""
+    settings: Settings, wanted: dict[Kind, Provider], needs_tools: bool, report: Report, voice: Path | None = None
+) -> AsyncIterator[dict[str, LocalModel]]:
+    """Yield the `wanted` providers, and any `voice`, with their models and address filled in, once they answer."""
     budget, cublas = await asyncio.to_thread(_gpu_budget, settings)
     tier = catalog.best_tier(budget, "stt" in wanted, "llm" in wanted)
     names = {kind: provider.model or getattr(tier, kind) for kind, provider in wanted.items()}
@@ -64,7 +64,9 @@ async def start_local(
         budget -= needed * fits
         request[kind] = {"folder": str(folder), "gpu": catalog.gpu_index(settings.device) if fits else None}
 
-    report(Progress(f"Loading {' and '.join(names.values())}"))
+    request["voice"] = voice and str(voice)
+    served: dict[str, str] = {kind: names[kind] for kind in wanted} | ({"voice": voice.stem} if voice else {})
+    report(Progress(f"Loading {' and '.join(served.values())}"))
     address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     keeper = asyncio.create_task(_keep_alive(request, address))
     try:
@@ -73,10 +75,10 @@ async def start_local(
         if keeper.done():
             keeper.result()
         yield {
-            kind: LocalModel(
-                replace(provider, model=names[kind], url=address.result(), key=token), request[kind]["gpu"] is not None
+            role: LocalModel(
+                Provider("local", name, address.result(), token), role in wanted and request[role]["gpu"] is not None
             )
-            for kind, provider in wanted.items()
+            for role, name in served.items()
         }
     finally:
         keeper.cancel()

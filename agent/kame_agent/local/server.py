@@ -1,6 +1,7 @@
 """The child that holds the local models, and serves them to its host's calls on loopback."""
 
 import asyncio
+import base64
 import ctypes
 import json
 import logging
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,10 +19,11 @@ import numpy as np
 from aiohttp import WSMsgType, web
 
 from kame_agent.children import Announce, run_as_child
-from kame_agent.levels import from_pcm16
+from kame_agent.levels import from_pcm16, to_pcm16
 from kame_agent.local.chat import ChatModel
 from kame_agent.local.cores import Cores
 from kame_agent.local.whisper import MAX_SECONDS, RATE, Whisper
+from kame_agent.speakers.voice import Voice
 from kame_engine.errors import KameError
 from kame_engine.serving.network import listening, same_secret
 
@@ -29,6 +32,7 @@ log = logging.getLogger("kame_agent.local.server")
 
 ANSWERS_AT_ONCE = 3
 MAX_REQUESTS = 64
+REMEMBERED_PHRASES = 8
 M_ARENA_MAX = -8
 
 _Result = TypeVar("_Result")
@@ -60,6 +64,10 @@ class LocalModels:
             opening = [{"role": "system", "content": "Answer in one word."}, {"role": "user", "content": "1 + 1?"}]
             enough = threading.Event()
             self._chat.answer(opening, [], lambda text: enough.set(), enough)
+        if voice := request["voice"]:
+            self._speaking = ThreadPoolExecutor(1)
+            # Every call opens with the same notice.
+            self._speak = lru_cache(REMEMBERED_PHRASES)(Voice(voice, request["language"], lambda progress: None).speak)
 
     async def handle(self, request: web.Request) -> web.WebSocketResponse:
         if not same_secret(request.headers.get("Authorization", ""), f"Bearer {self._token}"):
@@ -84,11 +92,14 @@ class LocalModels:
     async def _answer(self, socket: web.WebSocketResponse, data: str | bytes, abandoned: threading.Event) -> None:
         with suppress(ConnectionError):
             try:
-                if isinstance(data, str):
-                    result = await self._converse(socket, json.loads(data), abandoned)
-                else:
+                if isinstance(data, bytes):
                     audio = from_pcm16(np.frombuffer(data, "<i2")[: MAX_SECONDS * RATE])
                     result = {"text": await _on(self._recognising, lambda: self._whisper.transcribe(audio, abandoned))}
+                elif "speak" in (request := json.loads(data)):
+                    speech = await _on(self._speaking, lambda: self._speak(request["speak"]))
+                    result = {"audio": base64.b64encode(to_pcm16(speech).tobytes()).decode()}
+                else:
+                    result = await self._converse(socket, request, abandoned)
             except ConnectionError:
                 raise
             except Exception as error:

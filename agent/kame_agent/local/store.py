@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import importlib.util
 import json
 import logging
 import re
@@ -12,6 +13,7 @@ from typing import Any, Literal
 from huggingface_hub import cached_assets_path, list_repo_files
 
 from kame_agent.children import start_child
+from kame_engine.errors import KameError
 from kame_engine.hub import fetch_file
 from kame_engine.protocol import Progress
 
@@ -30,8 +32,13 @@ Report = Callable[[Progress], None]
 
 async def converted(name: str, kind: Kind, report: Report) -> Path:
     """The folder of a hub model (`name@revision`) or a local one, as CTranslate2 in int8."""
-    target = cached_assets_path("kame", "ctranslate2", f"v{VERSION}") / _cache_name(name, kind)
+    target = converted_folder(name, kind)
     if not target.is_dir():
+        if not importlib.util.find_spec("torch"):
+            raise KameError(
+                f"{name} must be converted once, which needs torch. Install torch and transformers, build the image"
+                " with this model (deploy/README.md), or name a remote provider."
+            )
         source = Path(name) if Path(name).is_dir() else await _in_thread(name, report)
         log.info("Converting %s for this machine. It takes a minute or so, once.", name)
         report(Progress(f"Converting {name}"))
@@ -39,6 +46,11 @@ async def converted(name: str, kind: Kind, report: Report) -> Path:
         async with start_child("model converter", "kame_agent.local.convert", request):
             pass
     return target
+
+
+def converted_folder(name: str, kind: Kind) -> Path:
+    """Where `converted` keeps a model, whether or not it is there yet."""
+    return cached_assets_path("kame", "ctranslate2", f"v{VERSION}") / _cache_name(name, kind)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -1,14 +1,20 @@
-"""Chooses a host's recogniser and LLM, starts what they need, and gives each call its options."""
+"""Chooses a host's recogniser, LLM and voice, starts what they need, and gives each call its options."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from kame_agent.call import CallOptions
 from kame_agent.local.catalog import SMALL_LLM
+from kame_agent.messages import phone_scripts, read_recording
 from kame_agent.oracle.config import OracleConfig, Provider, ToolSource
+from kame_agent.recording import prepare_folder
 from kame_agent.settings import Settings
+from kame_agent.speakers.voice import fetch_voice
 from kame_engine.errors import KameError
 from kame_engine.protocol import Capabilities, Progress
 
@@ -49,17 +55,24 @@ async def start_oracle(
         raise KameError("Tools need an LLM to call them. Leave out --llm none, or --tools.")
     if not capabilities.oracle and (stt or settings.llm not in (None, "none")):
         log.info("%s takes no hints, so no LLM is used.", capabilities.model)
-    if not stt and not llm:
+    report = report or (lambda progress: None)
+    voice = None if recording else await _voice_for_fixed_words(settings, capabilities, report)
+    if not stt and not llm and not voice:
         yield None
         return
 
+    from kame_agent.local.client import speak
     from kame_agent.local.host import start_local
     from kame_agent.local.store import Kind
     from kame_agent.oracle.probe import checked_llm, checked_stt
 
     config = OracleConfig(stt, llm, sources if llm else (), settings.language, settings.timezone)
     config.preload()
-    _check_confirmations(config)
+    if _has_read_backs(config) and capabilities.kind == "duplex" and not voice:
+        try:
+            voice = await asyncio.to_thread(fetch_voice, settings.voice, settings.language, report)
+        except KameError as error:
+            log.warning("Read-backs are only hints, which the model may reword, since there is no voice. %s", error)
     chosen: dict[Kind, Provider] = {}
     if stt:
         chosen["stt"] = stt if stt.kind == "local" else await checked_stt(_announced(stt, "audio"), settings.language)
@@ -69,11 +82,14 @@ async def start_oracle(
         log.info("OpenAI is used because OPENAI_API_KEY is set. To keep text on this machine: --llm local")
     places = dict.fromkeys(chosen, "remote")
     async with AsyncExitStack() as stack:
-        if wanted := {kind: provider for kind, provider in chosen.items() if provider.kind == "local"}:
-            config = replace(config, timeout=LOCAL_TIMEOUT)
-            starting = start_local(settings, wanted, bool(config.tools), report or (lambda progress: None))
-            for kind, model in (await stack.enter_async_context(starting)).items():
-                chosen[kind], places[kind] = model.provider, "on the GPU" if model.on_gpu else "on the CPU"
+        wanted = {kind: provider for kind, provider in chosen.items() if provider.kind == "local"}
+        if wanted or voice:
+            local = await stack.enter_async_context(start_local(settings, wanted, bool(config.tools), report, voice))
+            for kind in wanted:
+                chosen[kind], places[kind] = local[kind].provider, "on the GPU" if local[kind].on_gpu else "on the CPU"
+                config = replace(config, timeout=LOCAL_TIMEOUT)
+            if voice:
+                config = replace(config, voice=partial(speak, local["voice"].provider))
         for kind, provider in chosen.items():
             log.info("%s: %s, %s", "Recogniser" if kind == "stt" else "LLM", provider.model, places[kind])
         if llm and chosen["llm"].model == SMALL_LLM:
@@ -89,7 +105,56 @@ def call_options(
 ) -> CallOptions:
     """`loopback` says that only this machine's users can call, who see drafts unless the settings hide them."""
     show_drafts = settings.drafts == "show" if settings.drafts else loopback
-    return CallOptions(settings.sampling(), live, settings.instructions, settings.greeting, oracle, show_drafts)
+    voice = oracle.voice if oracle else None
+    if oracle and not oracle.stt and not oracle.llm:
+        oracle = None
+    options = CallOptions(
+        settings.sampling(), live, settings.instructions, settings.greeting, oracle, show_drafts, voice=voice
+    )
+    if not live:
+        return options
+    notice_audio = read_recording(settings.notice_audio) if settings.notice_audio else None
+    return replace(
+        options,
+        notice=(settings.notice, notice_audio) if settings.notice else None,
+        max_seconds=settings.max_call_seconds,
+        record=prepare_folder(settings.record) if settings.record else None,
+    )
+
+
+async def can_call_tools(oracle: OracleConfig | None) -> bool:
+    """Whether calls may offer the LLM tools of their own. `oracle` is one that `start_oracle` gave."""
+    from kame_agent.local.store import converted_folder, read_manifest
+    from kame_agent.local.template import calls_tools
+    from kame_agent.oracle.probe import checked_llm
+
+    if not oracle or not isinstance(llm := oracle.llm, Provider):
+        return False
+    if llm.kind == "local":
+        return llm.model != SMALL_LLM and calls_tools(read_manifest(converted_folder(str(llm.model), "llm")))
+    if llm.url and not oracle.tools:  # With tools it has been asked already, and the providers' own models all can.
+        try:
+            await checked_llm(llm, needs_tools=True)
+        except KameError:
+            return False
+    return True
+
+
+async def _voice_for_fixed_words(
+    settings: Settings, capabilities: Capabilities, report: Callable[[Progress], None]
+) -> Path | None:
+    """The voice, if the settings give words that nothing else can say exactly."""
+    unrecorded = [name for name, script in phone_scripts(settings.phone_messages).items() if not script.recording]
+    if settings.notice and not settings.notice_audio and capabilities.kind != "cascade":
+        need = "--notice needs a recording in --notice-audio"
+    elif unrecorded:
+        need = f"--phone-messages needs {unrecorded[0]}.wav"
+    else:
+        return None
+    try:
+        return await asyncio.to_thread(fetch_voice, settings.voice, settings.language, report)
+    except KameError as error:
+        raise KameError(f"{need}, or a voice to read it. {error}") from None
 
 
 def _announced(provider: Provider, what: str) -> Provider:
@@ -99,7 +164,8 @@ def _announced(provider: Provider, what: str) -> Provider:
     return provider
 
 
-def _check_confirmations(config: OracleConfig) -> None:
+def _has_read_backs(config: OracleConfig) -> bool:
+    """Raises if it has some whose answer could not be understood."""
     from kame_agent.oracle.words import CONFIRMING_LANGUAGES
     from kame_agent.tools import load_tools, read_back_of
 
@@ -109,3 +175,4 @@ def _check_confirmations(config: OracleConfig) -> None:
             f"The tool {confirming[0]} needs a yes, which is recognised only in {', '.join(CONFIRMING_LANGUAGES)}."
             " Change --language, or have the instructions ask in place of @confirm."
         )
+    return bool(confirming)

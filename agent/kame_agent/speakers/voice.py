@@ -1,5 +1,6 @@
 """Speech synthesis, with a Piper voice."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Callable
@@ -33,15 +34,11 @@ PEAK = 0.7
 class Voice:
     def __init__(self, name: str | None, language: str, report: Callable[[Progress], None]) -> None:
         """`name` is a voice of Piper's collection or an .onnx file; without one, `language` chooses."""
-        try:
-            import onnxruntime
-            from piper import PiperConfig, PiperVoice
-        except ImportError:
-            raise KameError(
-                f"The CPU voice needs piper-tts, which is GPL and so an extra. Install it: {install_line('voice')}"
-            ) from None
+        model = fetch_voice(name, language, report)
+        import onnxruntime
+        from piper import PiperConfig, PiperVoice
+
         self.name = name or _default_voice(language)
-        model = _voice_file(self.name, report)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = usable_cores()
         # Idle threads must not spin while the LLM needs the cores, nor an arena keep the longest sentence's memory.
@@ -69,6 +66,15 @@ class Voice:
         resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
         frames = (*resampler.resample(frame), *resampler.resample(None))
         return np.concatenate([each.to_ndarray()[0] for each in frames], dtype=np.float32)
+
+
+def fetch_voice(name: str | None, language: str, report: Callable[[Progress], None]) -> Path:
+    """The .onnx file of a voice that can be used here. Nothing is loaded."""
+    if not importlib.util.find_spec("piper"):
+        raise KameError(
+            f"The CPU voice needs piper-tts, which is GPL and so an extra. Install it: {install_line('voice')}"
+        )
+    return _voice_file(name or _default_voice(language), report)
 
 
 def _default_voice(language: str) -> str:

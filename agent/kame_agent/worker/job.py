@@ -1,27 +1,18 @@
-"""One room's call, from dispatch to leaving. It runs in a process of its own."""
+"""One room's job, from dispatch to shutdown. It runs in a process of its own."""
 
 import asyncio
 import logging
-from contextlib import suppress
 
-from livekit import api, rtc
+from livekit import rtc
 from livekit.agents import AutoSubscribe, JobContext, JobProcess
-from livekit.agents.job import DEFAULT_PARTICIPANT_KINDS
 from livekit.agents.utils import http_context
 from livekit.agents.utils.aio import cancel_and_wait
 
-from kame_agent.call import Call, CallOptions
-from kame_agent.transports.livekit import RoomTransport
+from kame_agent.call import CallOptions
+from kame_agent.phone.options import PhoneOptions
 from kame_agent.worker.commands import Commands
-from kame_agent.worker.metadata import with_metadata
-from kame_engine.client import EngineClient
-from kame_engine.errors import CallError
-
-log = logging.getLogger(__name__)
-
-ERROR_ATTRIBUTE = "kame.error"
-LINGER_SECONDS = 1
-"""Clients drop a participant's last attributes if its leaving reaches them in the same update."""
+from kame_agent.worker.visit import Visit, is_person, people
+from kame_engine.client import SlotSource
 
 
 def prepare_process(options: CallOptions, process: JobProcess) -> None:
@@ -38,59 +29,27 @@ def prepare_process(options: CallOptions, process: JobProcess) -> None:
     logging.getLogger("livekit").addFilter(lambda record: "drop unknown FFI handle" not in record.getMessage())
 
 
-async def start_job(engine: EngineClient, options: CallOptions, allow_hints: bool, job: JobContext) -> None:
+async def start_job(
+    engine: SlotSource, options: CallOptions, phone: PhoneOptions, allow_hints: bool, job: JobContext
+) -> None:
     """The entry point. It returns at once, because LiveKit waits 15 s for one before it shuts a job down."""
     commands = Commands(job.room, allow_hints)
     await job.connect(auto_subscribe=AutoSubscribe.AUDIO_ONLY)
     commands.offer_rpc()
-    attending = asyncio.create_task(_attend(job, engine, with_metadata(options, job.job.metadata), commands))
+    visit = job.proc.userdata[Visit] = asyncio.create_task(Visit(job, engine, options, phone, commands).run())
 
     def leave_if_alone(departed: rtc.RemoteParticipant) -> None:
-        if _is_person(departed) and not _people(job.room):
-            attending.cancel()
+        if is_person(departed) and not people(job.room):
+            visit.cancel()
 
     job.room.on("participant_disconnected", leave_if_alone)
-    job.room.on("disconnected", lambda _: attending.cancel())
-    job.add_shutdown_callback(lambda: cancel_and_wait(attending))
-    attending.add_done_callback(lambda _: job.shutdown("the call is over"))
+    job.room.on("disconnected", lambda _: visit.cancel())
+    visit.add_done_callback(lambda _: job.shutdown("the call is over"))
+    # When the worker is killed, no public hook runs; but these tasks are cancelled and awaited, still in the room.
+    job._track_pending_task(visit, name="the call")
 
 
-async def _attend(job: JobContext, engine: EngineClient, options: CallOptions, commands: Commands) -> None:
-    room = job.job.room.name
-    try:
-        # A room can exist long before anyone joins it, and holds no slot until then.
-        await job.wait_for_participant()
-        async with Call.open(engine, options) as call, RoomTransport.open(job.room) as transport:
-            log.info("Call %s began in room %r", call.id, room)
-            commands.direct_to(call)
-            try:
-                await call.run(transport)
-            finally:
-                log.info("Call %s ended", call.id)
-    except CallError as error:
-        log.warning("Leaving room %r: %s", room, error)
-        await _give_up(job, error.code)
-    except Exception:
-        if job.room.isconnected():
-            log.exception("The call in room %r failed", room)
-            await _give_up(job, "failed")
-
-
-async def _give_up(job: JobContext, code: str) -> None:
-    """Say why, and hang up on phones, which would otherwise be left ringing or in silence."""
-    await job.room.local_participant.set_attributes({ERROR_ATTRIBUTE: code})
-    await asyncio.sleep(LINGER_SECONDS)
-    phones = [each for each in _people(job.room) if each.kind == rtc.ParticipantKind.PARTICIPANT_KIND_SIP]
-    for phone in phones:
-        with suppress(api.TwirpError):  # It has hung up already.
-            await job.api.room.remove_participant(
-                api.RoomParticipantIdentity(room=job.room.name, identity=phone.identity)
-            )
-
-
-def _is_person(participant: rtc.RemoteParticipant) -> bool:
-    return participant.kind in DEFAULT_PARTICIPANT_KINDS
-
-
-def _people(room: rtc.Room) -> list[rtc.RemoteParticipant]:
-    return [participant for participant in room.remote_participants.values() if _is_person(participant)]
+async def end_job(job: JobContext) -> None:
+    """For `on_session_end`, which unlike a shutdown callback runs while phones can still be spoken to."""
+    if visit := job.proc.userdata.get(Visit):
+        await cancel_and_wait(visit)

@@ -16,19 +16,25 @@ class Metadata:
     instructions: str | None = None
     greeting: str | None = None
     temperature: float | None = None
+    outbound_to: str | None = None
+    """The number that is about to be dialled into the room, so a slot is held before anyone is there."""
 
 
-def with_metadata(options: CallOptions, metadata: str) -> CallOptions:
-    """Other keys are the application's own. Metadata that can't be read is no reason to drop a call."""
+def with_metadata(options: CallOptions, metadata: str) -> tuple[CallOptions, str | None]:
+    """The call's options, and `outbound_to`.
+
+    Other keys are the application's own. Metadata that can't be read is no reason to drop a call.
+    """
     try:
         record = json.loads(metadata.strip() or "{}")
         if isinstance(record, dict):
             record.pop("version", None)  # The application's, not the engine protocol's.
-        return _applied(from_json(Metadata, record), options)
+        known = from_json(Metadata, record)
+        return _applied(known, options), known.outbound_to
     except (ValueError, RecursionError, CallError) as error:
         reason = error if isinstance(error, CallError) else "It is not JSON."
         log.warning('Ignoring the dispatch metadata. %s Give it as {"instructions": "...", "greeting": "..."}', reason)
-        return options
+        return options, None
 
 
 def _applied(metadata: Metadata, options: CallOptions) -> CallOptions:

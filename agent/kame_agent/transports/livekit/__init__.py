@@ -28,9 +28,9 @@ class RoomTransport:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, room: rtc.Room) -> AsyncIterator["RoomTransport"]:
-        """Publish the agent's voice in a connected room, and start listening once it can be heard."""
-        async with Voice.publish(room) as voice, Listener.open(room) as listener:
+    async def open(cls, room: rtc.Room, voice: Voice) -> AsyncIterator["RoomTransport"]:
+        """Start listening. The `voice` is the caller's to close, since a phone is told why a Call has ended."""
+        async with Listener.open(room) as listener:
             yield cls(room, listener, voice)
 
     def frames(self) -> AsyncIterator[Samples]:

@@ -11,12 +11,14 @@ from livekit.agents.utils.aio import cancel_and_wait
 
 from kame_agent.levels import from_pcm16, level, to_pcm16
 from kame_agent.pacer import CHUNK_SECONDS, Intake, Playout
-from kame_engine.frames import SAMPLE_RATE, Samples
+from kame_engine.frames import FRAME_SAMPLES, SAMPLE_RATE, Samples
 
 STREAM_CAPACITY = 400
 """Of the 10 ms pieces that LiveKit delivers; they gather only while this process stalls."""
 LOUDNESS_DECAY = 0.99
 SUBSCRIBE_SECONDS = 2
+TAIL_SECONDS = 0.6
+"""How long a last word takes to get through the buffers between here and a listener's ear."""
 
 
 class Talker(NamedTuple):
@@ -92,12 +94,24 @@ class Voice:
         options = rtc.TrackPublishOptions(source=rtc.TrackSource.SOURCE_MICROPHONE, dtx=False)
         voice = cls(await room.local_participant.publish_track(track, options), source)
         try:
-            with suppress(TimeoutError):  # So that the first word is heard; but not everyone subscribes.
-                await asyncio.wait_for(voice.publication.wait_for_subscription(), SUBSCRIBE_SECONDS)
             yield voice
         finally:
             await cancel_and_wait(voice._writer)
             await source.aclose()
+
+    async def wait_for_listener(self) -> None:
+        """So that the first word is heard; but not everyone subscribes."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.publication.wait_for_subscription(), SUBSCRIBE_SECONDS)
+
+    async def recite(self, audio: Samples) -> None:
+        """Play a recording where no Call is playing, and return once it has been heard."""
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        for start in range(0, len(audio), FRAME_SAMPLES):
+            await asyncio.sleep(began + start / SAMPLE_RATE - clock())
+            self.play(audio[start : start + FRAME_SAMPLES])
+        await asyncio.sleep(self._playout.waiting_seconds + TAIL_SECONDS)
 
     def play(self, frame: Samples) -> None:
         if self._writer.done():

@@ -1,0 +1,112 @@
+"""What a phone call has that others don't: a number, a keypad, a watch on silence, and tools that end it."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from livekit import rtc
+from livekit.agents import ToolError, function_tool
+
+from kame_agent.call import Call, CallOptions
+from kame_agent.oracle.config import ToolSource
+from kame_agent.phone.keypad import Keypad
+from kame_agent.phone.line import Line
+from kame_agent.phone.numbers import as_number
+from kame_agent.phone.options import PhoneOptions
+from kame_agent.tools import load_tools
+from kame_agent.transports.livekit.audio import TAIL_SECONDS
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 0.1
+GOODBYE_SECONDS = 20
+
+
+class Attendant:
+    """Open the Call with `equip`'s options, and run `attend` beside it."""
+
+    def __init__(self, options: PhoneOptions) -> None:
+        self._options = options
+        self._ending = False
+        self._transfer_to: str | None = None
+
+    def equip(self, options: CallOptions, number: str, outbound: bool) -> CallOptions:
+        # The caller's side chooses this text, so only a number may reach the prompt.
+        if not (known := as_number(number)):
+            fact = "This is a phone call, from a withheld number."
+        elif outbound:
+            fact = f"This is a phone call that you have made, to {known}."
+        else:
+            fact = f"This is a phone call, from {known}."
+        oracle = options.oracle and replace(options.oracle, tools=(*options.oracle.tools, *self._tools(options)))
+        return replace(options, oracle=oracle, facts=(*options.facts, fact))
+
+    async def attend(self, call: Call, line: Line) -> None:
+        """Return once the call has been transferred or hung up."""
+        keypad = Keypad(call.typed)
+
+        def press(tone: rtc.SipDTMF) -> None:
+            if tone.participant is None or tone.participant.identity == line.phone.identity:
+                keypad.press(tone.digit)
+
+        line.room.on("sip_dtmf_received", press)
+        try:
+            await self._watch(call, line, keypad)
+        finally:
+            line.room.off("sip_dtmf_received", press)
+            keypad.close()
+        await line.hang_up()
+
+    async def _watch(self, call: Call, line: Line, keypad: Keypad) -> None:
+        patience, messages = self._options.silence_seconds, self._options.messages
+        excused, prompted = 0.0, False  # Of the present silence, what came before our own last words.
+        while line.is_connected:
+            await asyncio.sleep(WATCH_SECONDS)
+            if call.idle_seconds < excused or keypad.in_use:
+                excused, prompted = call.idle_seconds, False
+            if self._transfer_to or self._ending:
+                await call.settle(GOODBYE_SECONDS)
+                await asyncio.sleep(TAIL_SECONDS)
+                if not self._transfer_to or await line.transfer(self._transfer_to):
+                    return
+                self._transfer_to, self._ending = None, False
+                await call.say(*messages["transfer_failed"])
+                excused, prompted = call.idle_seconds, False
+            elif patience and call.idle_seconds - excused >= patience:
+                excused = call.idle_seconds
+                if prompted:
+                    log.info("Hanging up on a silent caller")
+                    await call.say(*messages["silence"])
+                    await asyncio.sleep(TAIL_SECONDS)
+                    return
+                prompted = True
+                await call.say(*messages["still_there"])
+
+    def _tools(self, options: CallOptions) -> list[ToolSource]:
+        """They only note what is wanted, so that the words that go with it can be spoken first."""
+        targets = self._options.targets
+
+        async def end_call() -> str:
+            """Hang up. Call this when the caller says goodbye or the conversation is over."""
+            self._ending = True
+            return "The line closes after your next words. Say a short goodbye."
+
+        async def transfer_call(raw_arguments: dict[str, object]) -> str:
+            if (target := str(raw_arguments.get("target"))) not in targets:
+                raise ToolError(f"Calls can be transferred only to: {', '.join(targets)}.")
+            self._transfer_to = targets[target]
+            return "The transfer starts after your next words. Tell the caller so, briefly."
+
+        schema = {
+            "name": "transfer_call",
+            "description": "Transfer the caller to someone else, when they ask for it or you can't help them.",
+            "parameters": {
+                "type": "object",
+                "properties": {"target": {"type": "string", "enum": list(targets)}},
+                "required": ["target"],
+            },
+        }
+        offered = [function_tool(end_call)] if self._options.may_end_call else []
+        built_in = [*offered, function_tool(transfer_call, raw_schema=schema)] if targets else offered
+        taken = load_tools(options.oracle.tools if options.oracle else ())
+        return [tool for tool in built_in if tool.id not in taken]

@@ -1,0 +1,40 @@
+"""Keys that a caller presses, gathered into turns."""
+
+import asyncio
+from collections.abc import Callable
+
+KEYS = frozenset("0123456789*#ABCD")
+PAUSE_SECONDS = 2
+MAX_KEYS = 32
+
+
+class Keypad:
+    """An entry ends at # or a pause, so that the LLM answers a whole number and not each digit of it."""
+
+    def __init__(self, enter: Callable[[str], None], pause_seconds: float = PAUSE_SECONDS) -> None:
+        self._enter = enter
+        self._pause_seconds = pause_seconds
+        self._keys = ""
+        self._pause: asyncio.TimerHandle | None = None
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._keys)
+
+    def press(self, key: str) -> None:
+        if (key := key.upper()) not in KEYS:
+            return
+        self._keys += key
+        self.close()
+        if key == "#" or len(self._keys) == MAX_KEYS:
+            self._finish()
+        else:
+            self._pause = asyncio.get_running_loop().call_later(self._pause_seconds, self._finish)
+
+    def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+
+    def _finish(self) -> None:
+        keys, self._keys = self._keys, ""
+        self._enter(f"[Keypad: {keys}]")
