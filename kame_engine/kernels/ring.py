@@ -62,37 +62,35 @@ def attend(qkv: Tensor, ring: Ring, window: Window) -> Tensor:
     # One for each variant and row: [3, heads, positions, head dim].
     steps = turned.view(torch.float32).permute(0, 1, 3, 4, 2, 5).flatten(0, 1).unbind()
     outputs = [
-        _attend_row(steps[row], steps[row + rows] if variants > 1 else None, ring, window, slot, step, qkv.dtype)
+        _attend_row(steps[row], steps[row + rows] if variants > 1 else None, ring, window, slot, step)
         for row, (slot, step) in enumerate(window.host)
     ]
-    return outputs[0] if rows == 1 else torch.cat(outputs)
+    return (outputs[0] if rows == 1 else torch.cat(outputs)).to(qkv.dtype)
 
 
-def _attend_row(
-    qkv: Tensor, at_sinks: Tensor | None, ring: Ring, window: Window, slot: int, step: int, dtype: torch.dtype
-) -> Tensor:
+def _attend_row(qkv: Tensor, at_sinks: Tensor | None, ring: Ring, window: Window, slot: int, step: int) -> Tensor:
+    """In float32 whatever the ring holds, as in the kernel: rounding a large score would move its weight by percents."""
     _, heads, positions, head_dim = qkv.shape
     if step < 0:
-        return qkv.new_zeros(positions, heads * head_dim, dtype=dtype)
+        return qkv.new_zeros(positions, heads * head_dim)
     entries = ring.entries[slot]
     context = entries.shape[2]
     first, filled = ring.index(step * positions), min((step + 1) * positions, context)
     if ring.scales is None:
         _store(entries, first, qkv[1:])
-        keys, values = entries.narrow(2, 0, filled).unbind()
+        keys, values = entries.narrow(2, 0, filled).float().unbind()
     else:
         for target, new in zip((entries, ring.scales[slot]), quantize(qkv[1:]), strict=True):
             _store(target, first, new)
-        keys, values = (entries[:, :, :filled] * ring.scales[slot, :, :, :filled, None]).to(dtype).unbind()
+        keys, values = (entries[:, :, :filled] * ring.scales[slot, :, :, :filled, None]).unbind()
 
-    queries = qkv[0].to(dtype)
-    scores = torch.bmm(keys, queries.mT).mT if positions == 1 else torch.bmm(queries, keys.mT)
+    scores = torch.bmm(keys, qkv[0].mT).mT if positions == 1 else torch.bmm(qkv[0], keys.mT)
     if at_sinks is not None:
-        scores[..., : ring.sinks] = torch.bmm(at_sinks[0].to(dtype), keys[:, : ring.sinks].mT)
+        scores[..., : ring.sinks] = torch.bmm(at_sinks[0], keys[:, : ring.sinks].mT)
     for offset in range(1, positions):
         scores[:, :offset, (first + offset) % context] = -torch.inf
     weights = scores.softmax(dim=-1)
-    if positions > 1 or ring.scales is not None:
+    if positions > 1 or entries.dtype != torch.float32:
         return torch.bmm(weights, values).transpose(0, 1).reshape(positions, -1)
     # For one query, this weighted sum reads memory three times as fast as a matrix product does on a CPU.
     where, starts = window.value_rows(heads, context, filled)

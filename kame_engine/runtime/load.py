@@ -19,7 +19,7 @@ from kame_engine.model.mimi import Mimi
 from kame_engine.options import ModelOptions
 from kame_engine.protocol import Capabilities, Progress
 from kame_engine.runtime.devices import choose_device, device_name, free_bytes
-from kame_engine.runtime.plan import GIB, DoesNotFit, Plan, make_plan
+from kame_engine.runtime.plan import GIB, GPU_WORKSPACE_BYTES, DoesNotFit, Plan, make_plan
 from kame_engine.runtime.runner import Runner, on_device
 from kame_engine.runtime.speaker import ModelSpeaker
 from kame_engine.runtime.step import Step
@@ -88,8 +88,13 @@ class Blueprint:
 
     def runner(self, contents: Contents) -> Runner:
         """The models, with state for as many calls as may be admitted."""
-        slots = min(self.plan.calls_in_memory, self.options.max_calls or MOST_CALLS[self.plan.device.type])
-        return Runner(Step(*self.build(contents), slots))
+        plan, options, models = self.plan, self.options, self.build(contents)
+        slots = min(plan.calls_in_memory, options.max_calls or MOST_CALLS[plan.device.type])
+        if plan.device.type == "cuda" and not (options.live and options.max_calls):
+            # The allocator may have left gaps between the weights, which the plan can't foresee.
+            left = free_bytes(plan.device) - options.reserve_bytes - GPU_WORKSPACE_BYTES
+            slots = max(min(slots, left // plan.bytes_per_call), 1)
+        return Runner(Step(*models, slots))
 
     def speaker(self, runner: Runner, contents: Contents, slots: int) -> ModelSpeaker:
         delay_frames = self.plan.lm.first_output_step - 1
