@@ -16,6 +16,7 @@ from kame_agent.events import Draft, Event, ToolCall, TranscriptUpdate
 from kame_agent.floor import Floor
 from kame_agent.levels import is_quiet
 from kame_agent.oracle.config import OracleConfig, Usage
+from kame_agent.pacer import abridge
 from kame_agent.recording import Recording
 from kame_agent.telemetry import call_id, observe
 from kame_agent.transcript import AgentSegments, new_segment_id
@@ -193,8 +194,9 @@ class Call:
 
     async def _listen(self, transport: Transport) -> None:
         window = LIVE_WINDOW if self._options.live else protocol.WINDOW
-        async for frame in transport.frames():
-            if self.oracle and (hint := await self.oracle.hear(frame, self._announcer.muting)):
+        async for audio in transport.frames():
+            frame = abridge(audio)
+            if self.oracle and (hint := await self.oracle.hear(audio, self._announcer.muting)):
                 await self._speaker.hint(replace(hint, frame=self._speaker.sent))
             detected = self.oracle.caller_speaking if self.oracle else None
             if not is_quiet(frame) if detected is None else detected:

@@ -13,7 +13,7 @@ from kame_agent.oracle.faults import Faults
 from kame_agent.oracle.streaming import StreamingTranscriber
 from kame_agent.oracle.words import Words, sounds_unfinished, words_of
 from kame_agent.transcript import new_segment_id
-from kame_engine.frames import FRAME_SECONDS, Samples
+from kame_engine.frames import FRAME_SECONDS, SAMPLE_RATE, Samples
 
 LEAD = windows_in(0.3)
 """Audio kept from before speech is noticed, which holds its first consonant."""
@@ -48,6 +48,7 @@ class Turn:
 class _Utterance:
     first: int
     last: int
+    ahead: float
     id: str = field(default_factory=new_segment_id)
     speech: int = 0
     pitched: int = 0
@@ -71,6 +72,8 @@ class Listener:
         self._lead: deque[Pcm] = deque(maxlen=LEAD)
         self._utterance: _Utterance | None = None
         self._now = self._last_speech = 0
+        self._ahead = 0.0
+        """Seconds that were heard here and that the speaker skipped, and so are not on the call's clock."""
 
     @property
     def hearing(self) -> bool:
@@ -100,6 +103,7 @@ class Listener:
         await self._activity.aclose()
 
     async def hear(self, frame: Samples) -> None:
+        self._ahead += len(frame) / SAMPLE_RATE - FRAME_SECONDS
         for window in await self._activity.windows(frame):
             self._now += 1
             if window.speech:
@@ -116,7 +120,7 @@ class Listener:
 
     def _note_speech(self, window: Window) -> None:
         if not self._utterance:
-            self._utterance = _Utterance(self._now - 1, self._now)
+            self._utterance = _Utterance(self._now - 1, self._now, self._ahead)
             self._transcriber.begin(self._lead)
             self._lead.clear()
         self._utterance.last = self._last_speech = self._now
@@ -126,7 +130,7 @@ class Listener:
     def _review(self) -> None:
         text = self._transcriber.text
         if text and not self._utterance:  # A streaming recogniser may hear a voice too soft for the detector.
-            self._utterance = _Utterance(self._now, self._now)
+            self._utterance = _Utterance(self._now, self._now, self._ahead)
         if not (utterance := self._utterance):
             return
         quiet = self._now - utterance.last
@@ -144,6 +148,7 @@ class Listener:
             self._utterance = None
             self._transcriber.reset()
         if (text or (told and stage == "final")) and not (told and (told.text, told.stage) == (text, stage)):
-            start, end = (round(window * WINDOW_SECONDS, 2) for window in (utterance.first, utterance.last))
-            utterance.told = Turn(utterance.id, text, stage, start, end)
+            start = max(utterance.first * WINDOW_SECONDS - utterance.ahead, 0)
+            end = max(utterance.last * WINDOW_SECONDS - self._ahead, start)
+            utterance.told = Turn(utterance.id, text, stage, round(start, 2), round(end, 2))
             self._heard(utterance.told)
