@@ -95,6 +95,7 @@ class EngineClient:
         if self._base.scheme not in ("ws", "wss", "http", "https") or not self._base.host:
             raise KameError(f"{url!r} is not an engine's address. Give one like ws://127.0.0.1:8999.")
         self.url = url
+        self.token = token
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def status(self) -> Status:

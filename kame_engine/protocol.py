@@ -73,7 +73,7 @@ class Progress:
 @dataclass(frozen=True)
 class Status:
     state: str
-    """`loading` or `ready`."""
+    """`loading`, `ready` or `draining`."""
     free: int = 0
     total: int = 0
     overloaded: bool = False

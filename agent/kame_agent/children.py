@@ -6,18 +6,22 @@ dies, ends the child. The child answers with lines of JSON: its address, and its
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 
-from kame_agent.process import run_process
+from kame_agent.logs import configure_logging
 from kame_engine.errors import KameError
 
+log = logging.getLogger(__name__)
+
 STOP_SECONDS = 5
+MAX_RESTART_SECONDS = 30
 
 Announce = Callable[[str], None]
 
@@ -34,6 +38,10 @@ class Child:
         while True:
             await self._next_report()
 
+    def terminate(self) -> None:
+        with suppress(ProcessLookupError):
+            self._process.terminate()
+
     async def _next_report(self) -> dict[str, str]:
         assert self._process.stdout
         if not (line := await self._process.stdout.readline()):
@@ -47,11 +55,16 @@ class Child:
 
 
 @asynccontextmanager
-async def start_child(name: str, module: str, request: dict[str, Any]) -> AsyncIterator[Child]:
+async def start_child(
+    name: str, module: str, request: dict[str, Any], variables: Mapping[str, str] | None = None
+) -> AsyncIterator[Child]:
     """Run `module`, which calls `run_as_child`, and yield once it listens."""
     # -P keeps the user's own agent.py or kame_engine folder off the child's path.
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", module, stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE
+        *(sys.executable, "-P", "-m", module),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        env={**os.environ, **(variables or {})},
     )
     assert process.stdin
     try:
@@ -69,12 +82,40 @@ async def start_child(name: str, module: str, request: dict[str, Any]) -> AsyncI
             await process.wait()
 
 
+async def keep_alive(run_once: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
+    """Repeat `run_once` whenever it fails, ever more slowly while it keeps failing.
+
+    It calls its argument once its child works. A failure before the first has worked is raised: it is the set-up's.
+    """
+    has_worked, delay = False, 0
+    clock = asyncio.get_running_loop().time
+
+    def came_up() -> None:
+        nonlocal has_worked, up_since
+        has_worked, up_since = True, clock()
+
+    while True:
+        up_since: float | None = None
+        try:
+            await run_once(came_up)
+            return
+        except KameError as error:
+            if not has_worked:
+                raise
+            if up_since is not None and clock() - up_since > MAX_RESTART_SECONDS:
+                delay = 0
+            log.error("%s It starts again %s.", error, f"in {delay} s" if delay else "now")
+        await asyncio.sleep(delay)
+        delay = min(max(2 * delay, 1), MAX_RESTART_SECONDS)
+
+
 def run_as_child(serve: Callable[[dict[str, Any], Announce], Coroutine[Any, Any, None]]) -> None:
     """The child's side: call `serve` with the parent's request and a function that announces its address."""
     reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What a library prints must not be taken for a report.
     # A terminal or a supervisor signals the whole group, but the parent decides when its child ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if not (line := sys.stdin.buffer.readline()):
         return
 
@@ -87,8 +128,9 @@ def run_as_child(serve: Callable[[dict[str, Any], Announce], Coroutine[Any, Any,
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
+    configure_logging()
     try:
-        run_process(serve(json.loads(line), lambda url: report(url=url)))
+        asyncio.run(serve(json.loads(line), lambda url: report(url=url)))
     except KameError as error:
         report(error=str(error))
         os._exit(1)

@@ -9,9 +9,11 @@ from importlib import import_module
 from typing import Any
 
 from kame_agent.call import CallOptions
+from kame_agent.fleet.pool import EnginePool
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.livekit_server import LocalLiveKit
 from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.process import Drain
 from kame_agent.settings import Settings
 from kame_agent.settings.web import SERVE_PORT
 from kame_agent.speakers.host import start_speaker
@@ -21,14 +23,13 @@ from kame_agent.web.link import announce, host_names
 from kame_agent.web.switchboard import Switchboard
 from kame_agent.web.tls import tls_context
 from kame_agent.web.tunnel import check_tunnel, open_tunnel
-from kame_engine.client import EngineClient
 from kame_engine.protocol import Progress
 from kame_engine.serving.network import listening
 
 log = logging.getLogger(__name__)
 
 
-async def serve_everything(settings: Settings) -> None:
+async def serve_everything(settings: Settings, drain: Drain) -> None:
     """Run until cancelled, or until a part fails. Whatever is quick to check is checked before a model loads."""
     async with AsyncExitStack() as stack:
         access = Access(settings)
@@ -54,8 +55,10 @@ async def serve_everything(settings: Settings) -> None:
         options = call_options(settings, oracle, loopback=access.local)
         if settings.livekit_url:
             report(Progress("Connecting to LiveKit"))
-            await stack.enter_async_context(_agent(settings, speaker.client, options, switchboard))
+            engines = EnginePool([speaker.client.url], speaker.client.token)
+            await stack.enter_async_context(_agent(settings, engines, options, switchboard, drain))
         async with switchboard.taking_calls(options):
+            drain.include(switchboard.drain)
             log.info("Ready for calls")
             await asyncio.Event().wait()
 
@@ -85,14 +88,14 @@ async def _routes(settings: Settings, access: Access, switchboard: Switchboard) 
 
 @asynccontextmanager
 async def _agent(
-    settings: Settings, engine: EngineClient, options: CallOptions, switchboard: Switchboard
+    settings: Settings, engines: EnginePool, options: CallOptions, switchboard: Switchboard, drain: Drain
 ) -> AsyncIterator[None]:
     from kame_agent.worker import run_agent
     from kame_agent.worker.health import AgentHealth
 
-    switchboard.agent = AgentHealth()
+    switchboard.agent = AgentHealth(switchboard.call_metrics, settings.max_rooms)
     registered = asyncio.Event()
-    async with _beside(run_agent(settings, engine, options, registered.set, switchboard.agent)):
+    async with _beside(run_agent(settings, engines, options, switchboard.agent, drain, registered.set)):
         await registered.wait()
         yield
 

@@ -1,13 +1,17 @@
-"""An agent on its own, with its engine elsewhere: what `kame agent` does."""
+"""An agent on its own, with its engines elsewhere: what `kame agent` does."""
 
 import asyncio
 import logging
 
+from kame_agent.fleet.pool import EnginePool, most_telling
 from kame_agent.livekit_access import LiveKitAccess
+from kame_agent.metrics import CallMetrics
 from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.process import Drain
 from kame_agent.settings import Settings
-from kame_engine.client import EngineClient
-from kame_engine.protocol import Capabilities
+from kame_engine.client import CONNECT_SECONDS
+from kame_engine.errors import CallError, KameError
+from kame_engine.protocol import Capabilities, Status
 from kame_engine.serving.network import authority, listening
 
 log = logging.getLogger(__name__)
@@ -15,28 +19,45 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1
 
 
-async def serve_agent(settings: Settings) -> None:
+async def serve_agent(settings: Settings, drain: Drain) -> None:
     access = LiveKitAccess.from_settings(settings)
-    engine = EngineClient(settings.engine, settings.engine_token)
-    await engine.status()
+    engines = EnginePool(settings.engine, settings.engine_token)
+    await _statuses(engines)
     await access.check()
     # The framework takes seconds to import, which a wrong address or key need not wait for.
     from kame_agent.worker import run_agent
     from kame_agent.worker.health import AgentHealth
 
-    health = AgentHealth()
+    health = AgentHealth(CallMetrics(), settings.max_rooms)
     async with listening(health.app(), settings.host, settings.port or 0) as port:
         log.info("/healthz, /readyz and /metrics are at http://%s", authority(settings.host, port))
-        async with start_oracle(settings, await _capabilities(engine)) as oracle:
-            await run_agent(settings, engine, call_options(settings, oracle), health=health)
+        async with start_oracle(settings, await _capabilities(engines)) as oracle:
+            await run_agent(settings, engines, call_options(settings, oracle), health, drain)
 
 
-async def _capabilities(engine: EngineClient) -> Capabilities:
-    capabilities = (await engine.status()).capabilities
-    if capabilities is None:
-        log.info("Waiting for the engine at %s to load its model", engine.url)
-    while capabilities is None:
+async def _statuses(engines: EnginePool) -> dict[str, Status]:
+    """By address. Some engines may be down, but not all, and a wrong token or version doesn't mend itself."""
+    survey = await engines.survey(CONNECT_SECONDS)
+    faults = [answer for answer in survey.values() if isinstance(answer, CallError)]
+    if len(faults) == len(survey) or any(fault.code in ("unauthorized", "version") for fault in faults):
+        raise most_telling(faults)
+    return {engine.url: answer for engine, answer in survey.items() if isinstance(answer, Status)}
+
+
+async def _capabilities(engines: EnginePool) -> Capabilities:
+    """Those of the engines that have loaded, once one has."""
+
+    async def loaded() -> dict[str, Capabilities]:
+        return {url: status.capabilities for url, status in (await _statuses(engines)).items() if status.capabilities}
+
+    if not (speakers := await loaded()):
+        log.info("Waiting for an engine to load its model")
+    while not speakers:
         await asyncio.sleep(POLL_SECONDS)
-        capabilities = (await engine.status()).capabilities
-    log.info("The engine at %s runs %s", engine.url, capabilities.model)
-    return capabilities
+        speakers = await loaded()
+    for url, speaker in speakers.items():
+        log.info("The engine at %s runs %s", url, speaker.model)
+    if len({(speaker.kind, speaker.oracle) for speaker in speakers.values()}) > 1:
+        models = ", ".join(f"{speaker.model} at {url}" for url, speaker in speakers.items())
+        raise KameError(f"An agent's engines must run the same kind of model, but there is {models}. Check --engine.")
+    return next(iter(speakers.values()))

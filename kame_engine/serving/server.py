@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from aiohttp import WSMsgType, web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 OPEN_SECONDS = 10
 HEARTBEAT_SECONDS = 20
+DRAIN_POLL_SECONDS = 0.05
 
 SpeakerLoader = Callable[[Callable[[Progress], None]], Speaker]
 """Builds a speaker, slowly if it must, and reports its progress to the function that it is given."""
@@ -35,6 +36,8 @@ class EngineServer:
         self._metrics = EngineMetrics()
         self._engine: Engine | None = None
         self._progress = Progress("Starting")
+        self._draining = False
+        self._connections = 0
 
     @asynccontextmanager
     async def listen(self, host: str, port: int) -> AsyncIterator[str]:
@@ -59,6 +62,16 @@ class EngineServer:
             log.info("The engine is ready: %s, %d at once", engine.capabilities.model, engine.status().total)
             raise KameError(f"The engine stopped because a step failed: {await asyncio.shield(engine.failure)}")
 
+    async def drain(self) -> None:
+        """Refuse new calls from now on, and return once the last has ended."""
+        self._draining = True
+        while self._connections:
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+
+    def _state(self) -> Status:
+        status = self._engine.status() if self._engine else Status("loading", progress=self._progress)
+        return replace(status, state="draining", free=0) if self._draining else status
+
     def _report(self, progress: Progress) -> None:
         self._progress = progress
 
@@ -71,14 +84,14 @@ class EngineServer:
 
     async def _status(self, request: web.Request) -> web.Response:
         self._authorise(request)
-        status = self._engine.status() if self._engine else Status("loading", progress=self._progress)
-        return web.json_response(asdict(status))
+        return web.json_response(asdict(self._state()))
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(text="ok")
 
     async def _readiness(self, request: web.Request) -> web.Response:
-        return web.Response(text="ready") if self._engine else web.Response(status=503, text="loading")
+        state = self._state().state
+        return web.Response(status=200 if state == "ready" else 503, text=state)
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
@@ -89,6 +102,7 @@ class EngineServer:
             heartbeat=HEARTBEAT_SECONDS, max_msg_size=protocol.MAX_MESSAGE_BYTES, compress=False, timeout=1
         )
         await socket.prepare(request)
+        self._connections += 1
         with suppress(ConnectionError):
             try:
                 await self._converse(socket)
@@ -96,6 +110,8 @@ class EngineServer:
                 if error.code == "full":
                     self._metrics.refused.inc()
                 await _send(socket, Error(error.code, str(error)))
+            finally:
+                self._connections -= 1
         await socket.close()
         return socket
 
@@ -106,6 +122,8 @@ class EngineServer:
             opening = None
         if not isinstance(opening, Open):
             raise CallError("bad_request", f"A call starts with an open message, within {OPEN_SECONDS} s.")
+        if self._draining:
+            raise CallError("stopped", "The engine is stopping and takes no new call. Try again once it is back.")
         if self._engine is None:
             raise CallError("loading", "The model is still loading. Try again in a moment.")
         with self._engine.open(opening.sampling, opening.live) as call:

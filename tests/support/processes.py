@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -72,13 +72,17 @@ def start_process(command, env=None, cwd=None):
         try:
             yield running
         finally:
-            process.terminate()
-            try:
-                process.wait(20)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            _stop(process)
             print(running.log)
+
+
+def _stop(process):
+    """The first SIGTERM only drains a server that still has calls."""
+    for send, patience in ((process.terminate, 0.3), (process.terminate, 20), (process.kill, None)):
+        send()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(patience)
+            return
 
 
 def start_kame(*arguments, env=None, cwd=None):

@@ -42,7 +42,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Measure the engine (on random:small unless told), a conversation or the transports."""
-    from kame_agent.process import configure_logging
+    from kame_agent.logs import configure_logging
 
     if conversation + transport + logit_error > 1:
         raise KameError("--conversation, --transport and --logit-error are separate benchmarks. Give one of them.")

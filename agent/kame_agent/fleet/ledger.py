@@ -7,7 +7,7 @@ from kame_engine.protocol import MAX_HINT_CHARS, Frame, Hint, HintUsed
 
 STILL_ANSWERING_FRAMES = 25
 """A duplex model reads a hint faster than it speaks, so its answer is over only after this much silence."""
-_CUT_WORD = re.compile(r"(?<!\S)\S{1,24}$")
+_CUT_WORD = re.compile(r"(?<!\S)\S{1,24}\Z")
 
 
 @dataclass

@@ -5,15 +5,16 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from yarl import URL
 
-from kame_agent.children import start_child
+from kame_agent.children import keep_alive, start_child
 from kame_agent.local import catalog
 from kame_agent.local.cores import usable_cores
 from kame_agent.local.store import Kind, Report, converted, read_manifest
@@ -25,8 +26,6 @@ from kame_engine.protocol import Progress
 
 log = logging.getLogger(__name__)
 
-RESTART_SECONDS = 1
-MAX_RESTART_SECONDS = 30
 TOOLS_REMEDY = (
     "Set OPENAI_API_KEY, or use --llm local:Qwen/Qwen2.5-1.5B-Instruct, or --llm-base-url with a model that can."
 )
@@ -68,7 +67,7 @@ async def start_local(
     served: dict[str, str] = {kind: names[kind] for kind in wanted} | ({"voice": voice.stem} if voice else {})
     report(Progress(f"Loading {' and '.join(served.values())}"))
     address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-    keeper = asyncio.create_task(_keep_alive(request, address))
+    keeper = asyncio.create_task(keep_alive(partial(_run_once, request, address)))
     try:
         outcomes: list[asyncio.Future[Any]] = [address, keeper]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
@@ -85,22 +84,14 @@ async def start_local(
         await asyncio.gather(keeper, return_exceptions=True)
 
 
-async def _keep_alive(request: dict[str, Any], address: asyncio.Future[str]) -> None:
+async def _run_once(request: dict[str, Any], address: asyncio.Future[str], came_up: Callable[[], None]) -> None:
     """Calls know the first address, so a new process takes the same port."""
-    delay = RESTART_SECONDS
-    while True:
-        try:
-            async with start_child("local models' process", "kame_agent.local.server", request) as child:
-                if not address.done():
-                    address.set_result(child.url)
-                request["port"], delay = URL(child.url).port, RESTART_SECONDS
-                await child.failure()
-        except KameError as error:
-            if not address.done():
-                raise
-            log.error("%s It starts again in %d s.", error, delay)
-        await asyncio.sleep(delay)
-        delay = min(2 * delay, MAX_RESTART_SECONDS)
+    async with start_child("local models' process", "kame_agent.local.server", request) as child:
+        came_up()
+        if not address.done():
+            address.set_result(child.url)
+        request["port"] = URL(child.url).port
+        await child.failure()
 
 
 def _gpu_budget(settings: Settings) -> tuple[int, str | None]:

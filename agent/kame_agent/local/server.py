@@ -22,6 +22,7 @@ from kame_agent.children import Announce, run_as_child
 from kame_agent.levels import from_pcm16, to_pcm16
 from kame_agent.local.chat import ChatModel
 from kame_agent.local.cores import Cores
+from kame_agent.local.load import LOAD_PATH, Queueing
 from kame_agent.local.whisper import MAX_SECONDS, RATE, Whisper
 from kame_agent.speakers.voice import Voice
 from kame_engine.errors import KameError
@@ -44,6 +45,7 @@ class LocalModels:
     def __init__(self, request: dict[str, Any]) -> None:
         self._token = request["token"]
         self._requests = 0
+        self._clips, self._chats = Queueing(1), Queueing(ANSWERS_AT_ONCE)
         self._recognising = ThreadPoolExecutor(1)
         # A job that held the cores while it waited for one of the generator's workers would deadlock.
         self._answering = ThreadPoolExecutor(ANSWERS_AT_ONCE)
@@ -69,9 +71,12 @@ class LocalModels:
             # Every call opens with the same notice.
             self._speak = lru_cache(REMEMBERED_PHRASES)(Voice(voice, request["language"], lambda progress: None).speak)
 
+    async def load(self, request: web.Request) -> web.Response:
+        self._authorise(request)
+        return web.json_response(max(self._clips.load(), self._chats.load()))
+
     async def handle(self, request: web.Request) -> web.WebSocketResponse:
-        if not same_secret(request.headers.get("Authorization", ""), f"Bearer {self._token}"):
-            raise web.HTTPUnauthorized
+        self._authorise(request)
         if self._requests >= MAX_REQUESTS:
             raise web.HTTPTooManyRequests
         socket = web.WebSocketResponse(compress=False, timeout=1)
@@ -82,12 +87,17 @@ class LocalModels:
             message = await socket.receive()
             if message.type in (WSMsgType.BINARY, WSMsgType.TEXT):
                 answering = asyncio.create_task(self._answer(socket, message.data, abandoned))
-                await socket.receive()
+                with (self._clips if message.type is WSMsgType.BINARY else self._chats).request():
+                    await socket.receive()
                 abandoned.set()
                 await answering
         finally:
             self._requests -= 1
         return socket
+
+    def _authorise(self, request: web.Request) -> None:
+        if not same_secret(request.headers.get("Authorization", ""), f"Bearer {self._token}"):
+            raise web.HTTPUnauthorized
 
     async def _answer(self, socket: web.WebSocketResponse, data: str | bytes, abandoned: threading.Event) -> None:
         with suppress(ConnectionError):
@@ -155,6 +165,7 @@ async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
         ) from None
     app = web.Application()
     app.router.add_get("/", models.handle)
+    app.router.add_get(LOAD_PATH, models.load)
     async with listening(app, "127.0.0.1", request["port"]) as port:
         announce(f"ws://127.0.0.1:{port}")
         try:

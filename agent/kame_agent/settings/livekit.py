@@ -5,6 +5,9 @@ from typing import Annotated
 from pydantic import AliasChoices, Field
 
 from kame_agent.settings.base import Flag, Group
+from kame_agent.settings.web import Several
+
+DEFAULT_ENGINE = "ws://127.0.0.1:8999"
 
 
 def _livekit_variable(name: str) -> AliasChoices:
@@ -27,5 +30,7 @@ class LiveKitSettings(Group):
     """Join only the rooms that ask for this agent. Default: join every new room."""
     allow_hints: bool = False
     """Let anyone in a room put words in the model's mouth, through the RPC kame.hint."""
-    engine: Annotated[str, Flag()] = "ws://127.0.0.1:8999"
+    max_rooms: int | None = Field(None, ge=1)
+    """Rooms at once on this agent; `kame bench --agent` tells how many it can carry. Default: no limit of its own."""
+    engine: Annotated[Several, Flag()] = Field(default_factory=lambda: [DEFAULT_ENGINE])
     """Only `kame agent` reads it, so that command declares the flag."""

@@ -10,11 +10,11 @@ from kame_agent.settings.base import Flag, Group
 SERVE_PORT = 8998
 
 
-def _split(value: Any) -> Any:
+def split_values(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-Several = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Several = Annotated[list[str], NoDecode, BeforeValidator(split_values)]
 """A flag that can be repeated, whose variable lists the values with commas."""
 
 
@@ -43,5 +43,3 @@ class WebSettings(Group):
     """What a caller may choose; all adds instructions. Default: all for this machine alone, else sampling."""
     max_calls_per_client: int | None = Field(None, ge=1)
     """Calls at once from one address. Default: no limit for this machine alone, else 4."""
-    max_call_seconds: float = Field(7200, gt=0, allow_inf_nan=False)
-    """The longest that a call may last."""

@@ -24,7 +24,7 @@ def build_speaker(
     settings: Settings, live: bool, report: Callable[[Progress], None], beside_oracle: bool = False
 ) -> Speaker:
     """`beside_oracle` says that this host's local models will want some of the same GPU."""
-    model = settings.model_name or _default_model(settings, live)
+    model = settings.model_name or default_model(settings, live)
     if model == "echo":
         return EchoSpeaker(settings.max_calls)
     if model == "cpu":
@@ -42,12 +42,12 @@ def build_speaker(
     return load_model(_with_reserve(options, settings) if beside_oracle else options, report)
 
 
-def _default_model(settings: Settings, live: bool) -> str:
+def default_model(settings: Settings, live: bool) -> str:
     if settings.moshi_weight or settings.config_path or settings.lora_weight:
         return DEFAULT_MODEL  # These change that model, so it is the one that is meant.
     if settings.device == "cpu":
         shortfall: str | None = "--device is cpu."
-    elif not settings.device and not _may_have_gpu():
+    elif not settings.device and not may_have_gpu():
         shortfall = "This machine has no CUDA GPU."
     else:
         from kame_engine.runtime.load import gpu_shortfall
@@ -60,7 +60,7 @@ def _default_model(settings: Settings, live: bool) -> str:
     return DEFAULT_MODEL
 
 
-def _may_have_gpu() -> bool:
+def may_have_gpu() -> bool:
     """Asking torch would cost the CPU voice seconds, and hundreds of megabytes for good."""
     drivers = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
     return sys.platform != "darwin" and bool(shutil.which("nvidia-smi") or any(map(os.path.exists, drivers)))

@@ -1,7 +1,6 @@
 """Serves a speaker over the engine protocol, in this process or in a child."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from kame_agent.children import Announce, Child, run_as_child, start_child
+from kame_agent.process import Drain
 from kame_agent.settings import Settings
 from kame_agent.speakers.choice import build_speaker
 from kame_engine.client import EngineClient
@@ -17,22 +17,19 @@ from kame_engine.errors import CallError
 from kame_engine.protocol import Status
 from kame_engine.serving.server import EngineServer
 
-# By name, because a child runs this module as __main__.
-log = logging.getLogger("kame_agent.speakers.host")
-
 POLL_SECONDS = 0.05
 
 
 async def serve_speaker(
-    settings: Settings, host: str, port: int, live: bool = True, announce: Announce | None = None
+    settings: Settings, host: str, port: int, announce: Announce, live: bool = True, drain: Drain | None = None
 ) -> None:
+    """With a `drain` it is an engine in its own right, and without, its parent's, which may have an oracle too."""
     server = EngineServer(settings.engine_token)
     async with server.listen(host, port) as url:
-        if announce:
-            announce(url)
-        else:
-            log.info("The engine listens at %s. Reach it with: kame agent --engine %s", url, url)
-        await server.run(partial(build_speaker, settings, live, beside_oracle=announce is not None))
+        if drain:
+            drain.include(server.drain)
+        announce(url)
+        await server.run(partial(build_speaker, settings, live, beside_oracle=drain is None))
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ async def start_speaker(settings: Settings, live: bool = True) -> AsyncIterator[
 
 
 async def _serve_parent(request: dict[str, Any], announce: Announce) -> None:
-    await serve_speaker(Settings(**request["settings"]), "127.0.0.1", 0, request["live"], announce)
+    await serve_speaker(Settings(**request["settings"]), "127.0.0.1", 0, announce, request["live"])
 
 
 if __name__ == "__main__":

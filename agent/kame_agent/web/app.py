@@ -67,7 +67,7 @@ def build_app(settings: Settings, access: Access, switchboard: Switchboard) -> w
             response.headers["Access-Control-Expose-Headers"] = "Location, Retry-After"
 
     ice_servers = [parse_ice_server(text) for text in settings.ice_servers]
-    status = StatusRoutes(access, switchboard, ice_servers, settings.livekit_url)
+    status = StatusRoutes(settings, access, switchboard, ice_servers)
     webrtc = WebRtcRoutes(access, switchboard, ice_servers)
     tokens = TokenRoute(settings, access, switchboard)
     app = web.Application(

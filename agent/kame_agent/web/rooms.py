@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -64,7 +65,7 @@ class TokenRoute:
         await asyncio.gather(*self._visits, return_exceptions=True)
 
     async def _follow(self, invitation: Invitation) -> None:
-        """Return once the call is over or the token has lapsed unused, and end a call that lasts too long."""
+        """Return once the call is over or the token has lapsed unused."""
         async with LiveKitAccess.from_settings(self._settings).api() as livekit:
 
             async def lasts(present: bool, seconds: float) -> bool:
@@ -76,9 +77,8 @@ class TokenRoute:
                             return False
                 return True
 
-            if not await lasts(False, TOKEN_SECONDS) and await lasts(True, self._switchboard.max_call_seconds):
-                with suppress(*_FAULTS):
-                    await livekit.room.delete_room(api.DeleteRoomRequest(room=invitation.room))
+            if not await lasts(False, TOKEN_SECONDS):
+                await lasts(True, math.inf)
 
 
 async def _is_in_room(livekit: api.LiveKitAPI, invitation: Invitation) -> bool:

@@ -10,6 +10,7 @@ from aiortc import RTCIceServer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from yarl import URL
 
+from kame_agent.settings import Settings
 from kame_agent.transports.messages import VERSION
 from kame_agent.web.access import Access, asked_for_loopback
 from kame_agent.web.choices import MAX_INSTRUCTIONS_CHARS
@@ -21,7 +22,7 @@ SCRAPE_SECONDS = 5
 
 class StatusRoutes:
     def __init__(
-        self, access: Access, switchboard: Switchboard, ice_servers: list[RTCIceServer], livekit_url: str | None
+        self, settings: Settings, access: Access, switchboard: Switchboard, ice_servers: list[RTCIceServer]
     ) -> None:
         self._access = access
         self._switchboard = switchboard
@@ -29,7 +30,8 @@ class StatusRoutes:
             {name: value for name in ("urls", "username", "credential") if (value := getattr(server, name))}
             for server in ice_servers
         ]
-        self._livekit_url = livekit_url
+        self._livekit_url = settings.livekit_url
+        self._max_call_seconds = settings.max_call_seconds
 
     async def health(self, request: web.Request) -> web.Response:
         return web.Response(text="ok")
@@ -59,14 +61,14 @@ class StatusRoutes:
                 ice_servers=self._ice_servers,
                 caller_options=allowed,
                 max_instructions_chars=MAX_INSTRUCTIONS_CHARS,
-                max_call_seconds=self._switchboard.max_call_seconds,
+                max_call_seconds=self._max_call_seconds,
             )
         return web.json_response(info)
 
     async def metrics(self, request: web.Request) -> web.Response:
         """Ours and the agent's, then those of the engine, whose own port is private."""
         self._access.require_key(request)
-        body = generate_latest(self._switchboard.metrics)
+        body = generate_latest(self._switchboard.metrics) + generate_latest(self._switchboard.call_metrics.registry)
         if agent := self._switchboard.agent:
             body += generate_latest(agent.registry)
         if engine := self._switchboard.engine:

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol
 
 import prometheus_client as prometheus
 
 from kame_agent.call import Call, CallOptions
+from kame_agent.metrics import CallMetrics
 from kame_agent.settings import Settings
 from kame_agent.transports import Transport
 from kame_agent.web.choices import Choices
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 REMOTE_CALLS_PER_CLIENT = 4
 GOODBYE_SECONDS = 1
+POLL_SECONDS = 0.02
 STOPPING = "The server is stopping. Call again once it is back."
 
 
@@ -42,7 +44,6 @@ class WebTransport(Transport, Protocol):
 class Switchboard:
     def __init__(self, settings: Settings, local: bool) -> None:
         self.caller_options = settings.caller_options or ("all" if local else "sampling")
-        self.max_call_seconds = settings.max_call_seconds
         self.engine: EngineClient | None = None
         """Set as soon as it answers status requests."""
         self.options: CallOptions | None = None
@@ -53,9 +54,11 @@ class Switchboard:
         """Set if calls are taken in LiveKit's rooms too."""
         self._stopping = False
         self.metrics = prometheus.CollectorRegistry()
+        self.call_metrics = CallMetrics()
         self._per_client = settings.max_calls_per_client or (None if local else REMOTE_CALLS_PER_CLIENT)
         self._held: Counter[str] = Counter()
-        self._deadlines: set[asyncio.Timeout] = set()
+        self._cutoffs: set[asyncio.Timeout] = set()
+        self._seats = 0
         self._active = prometheus.Gauge("kame_web_active_calls", "Calls now", ["transport"], registry=self.metrics)
         self._ended = prometheus.Counter(
             "kame_web_calls", "Calls, by how they ended", ["transport", "outcome"], registry=self.metrics
@@ -67,16 +70,20 @@ class Switchboard:
         """Take calls for the length of the block, then tell those in progress that the server is stopping."""
         self.options = options
         try:
-            yield
+            with self.call_metrics.observing():
+                yield
         finally:
             self.options, self._stopping = None, True
-            for deadline in self._deadlines:
-                if not deadline.expired():
-                    deadline.reschedule(0)
+            for cutoff in self._cutoffs:
+                cutoff.reschedule(0)
             with suppress(TimeoutError):
-                async with asyncio.timeout(GOODBYE_SECONDS):
-                    while self._deadlines:
-                        await asyncio.sleep(0.01)
+                await asyncio.wait_for(self.drain(), GOODBYE_SECONDS)
+
+    async def drain(self) -> None:
+        """Refuse new calls from now on, and return once the last has ended."""
+        self._stopping = True
+        while self._seats:
+            await asyncio.sleep(POLL_SECONDS)
 
     async def status(self) -> Status:
         """The engine's, but `loading` until everything else that a call needs is ready too."""
@@ -110,9 +117,15 @@ class Switchboard:
         finally:
             self._held -= Counter([client])
 
-    def open(self, choices: Choices) -> AbstractAsyncContextManager[Call]:
+    @asynccontextmanager
+    async def open(self, choices: Choices) -> AsyncIterator[Call]:
         engine, options = self.require_ready()
-        return Call.open(engine, choices.apply(options))
+        self._seats += 1
+        try:
+            async with Call.open(engine, choices.apply(options)) as call:
+                yield call
+        finally:
+            self._seats -= 1
 
     async def converse(self, call: Call, transport: WebTransport) -> None:
         """Return when the caller hangs up; raise `CallError` if the call is cut short."""
@@ -120,7 +133,7 @@ class Switchboard:
         outcome = "failed"
         try:
             with self._active.labels(transport.name).track_inprogress(), suppress(ConnectionError):
-                async with self._time_limit():
+                async with self._until_stopped():
                     await transport.begin(call)
                     await call.run(transport)
             outcome = "hung_up"
@@ -132,19 +145,15 @@ class Switchboard:
             log.info("Call %s ended: %s", call.id, outcome)
 
     @asynccontextmanager
-    async def _time_limit(self) -> AsyncIterator[None]:
-        deadline = asyncio.timeout(self.max_call_seconds)
+    async def _until_stopped(self) -> AsyncIterator[None]:
+        cutoff = asyncio.timeout(None)
         try:
-            async with deadline:
-                self._deadlines.add(deadline)
+            async with cutoff:
+                self._cutoffs.add(cutoff)
                 yield
         except TimeoutError:
-            if not deadline.expired():
-                raise
-            if self._stopping:
+            if cutoff.expired():
                 raise CallError("stopped", STOPPING) from None
-            raise CallError(
-                "time_limit", f"The call reached this server's limit of {self.max_call_seconds:g} s. Start another."
-            ) from None
+            raise
         finally:
-            self._deadlines.discard(deadline)
+            self._cutoffs.discard(cutoff)

@@ -8,16 +8,20 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from livekit.agents import AgentServer, JobRequest
+from livekit.agents import AgentServer, JobContext, JobProcess
 from livekit.agents.utils.aio import cancel_and_wait
 
 from kame_agent.call import CallOptions
+from kame_agent.fleet.pool import EnginePool
 from kame_agent.livekit_access import LiveKitAccess
+from kame_agent.logs import label_records
+from kame_agent.phone.options import PhoneOptions, phone_options
+from kame_agent.process import Drain
 from kame_agent.settings import Settings
-from kame_agent.transports.livekit import STATE_ATTRIBUTE
+from kame_agent.worker.admission import Admission, NoSlots, must_refuse
 from kame_agent.worker.health import AgentHealth
-from kame_agent.worker.job import prepare_process, start_job
-from kame_engine.client import EngineClient
+from kame_agent.worker.job import end_job, prepare_process, start_job
+from kame_agent.worker.reports import ReportedSlots, receiving
 
 log = logging.getLogger(__name__)
 
@@ -27,37 +31,52 @@ PROCESS_START_SECONDS = 60
 
 async def run_agent(
     settings: Settings,
-    engine: EngineClient,
+    engines: EnginePool,
     options: CallOptions,
+    health: AgentHealth,
+    drain: Drain,
     on_ready: Callable[[], object] | None = None,
-    health: AgentHealth | None = None,
 ) -> None:
     """Take calls until cancelled. `on_ready` is called whenever LiveKit has registered this worker."""
     access = LiveKitAccess.from_settings(settings)
     await access.check()
-    health = health or AgentHealth()
     server = _build_server(access, options, health.load)
 
-    async def accept(request: JobRequest) -> None:
-        # Even with no free slot: a rejected job tells the caller nothing, so the engine does the admission.
-        health.jobs.inc()
-        await request.accept(name="KAME", attributes={STATE_ATTRIBUTE: "initializing"})
-
     def registered(*_: object) -> None:
-        health.server = server
+        if not health.server:
+            health.server = server
+            drain.include(partial(server.drain, timeout=None))
         log.info("The agent is registered with LiveKit at %s. %s", access.url, _how_to_reach(settings.agent_name))
         if on_ready:
             on_ready()
 
-    entry_point = partial(start_job, engine, options, settings.allow_hints)
-    server.rtc_session(entry_point, agent_name=settings.agent_name or "", on_request=accept)
+    server.rtc_session(
+        partial(_enter_job, engines, options, await phone_options(settings, options), settings.allow_hints),
+        agent_name=settings.agent_name or "",
+        on_request=Admission(access, engines, health).consider,
+        on_session_end=end_job,
+    )
     server.on("worker_registered", registered)
-    following = asyncio.create_task(health.follow(engine))
-    try:
-        await server.run()
-    finally:
-        await cancel_and_wait(following)
-        await server.aclose()
+    following = asyncio.create_task(health.follow(engines, options.oracle))
+    with receiving(health.take):
+        try:
+            await server.run()
+        finally:
+            await cancel_and_wait(following)
+            await server.aclose()
+
+
+def _prepare(options: CallOptions, process: JobProcess) -> None:
+    label_records()
+    prepare_process(options, process)
+
+
+async def _enter_job(
+    engines: EnginePool, options: CallOptions, phone: PhoneOptions, allow_hints: bool, job: JobContext
+) -> None:
+    slots = ReportedSlots(NoSlots() if must_refuse(job) else engines, job.job.id)
+    job.add_shutdown_callback(slots.aclose)
+    await start_job(slots, options, phone, allow_hints, job)
 
 
 def _build_server(access: LiveKitAccess, options: CallOptions, load: Callable[[], float]) -> AgentServer:
@@ -73,8 +92,8 @@ def _build_server(access: LiveKitAccess, options: CallOptions, load: Callable[[]
         load_threshold=math.inf,  # Any other makes an idle worker refuse a burst of calls.
         num_idle_processes=min(os.cpu_count() or 1, MAX_IDLE_PROCESSES),
         initialize_process_timeout=PROCESS_START_SECONDS,
-        preload_modules=[start_job.__module__, *(["kame_agent.oracle.tandem"] if options.oracle else [])],
-        setup_fnc=partial(prepare_process, options),
+        preload_modules=[f"{__name__}.forkserver", *(["kame_agent.oracle.tandem"] if options.oracle else [])],
+        setup_fnc=partial(_prepare, options),
         host="127.0.0.1",
         port=0,
     )

@@ -1,0 +1,66 @@
+"""How close the local models are to saturation: measured in their process, and asked for by the agent's."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import aiohttp
+from yarl import URL
+
+from kame_agent.oracle.config import OracleConfig, Provider
+
+LOAD_PATH = "/load"
+WINDOW_SECONDS = 10
+SATURATED_SHARE = 0.5
+"""Of the window, with a request waiting for another's turn to end. That comes at about 70% utilisation."""
+ANSWER_SECONDS = 5
+
+
+class Queueing:
+    """A model's load, on which 1 is saturated. A lone caller never waits for another, so adds nothing to it."""
+
+    def __init__(self, at_once: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._at_once = at_once
+        self._clock = clock
+        self._requests = 0
+        self._since = 0.0
+        self._spells: deque[tuple[float, float]] = deque()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        if self._requests == self._at_once:
+            self._since = self._clock()
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if self._requests == self._at_once:
+                self._spells.append((self._since, now := self._clock()))
+                while self._spells[0][1] < now - WINDOW_SECONDS:
+                    self._spells.popleft()
+
+    def load(self) -> float:
+        now = self._clock()
+        spells = [*self._spells, *([(self._since, now)] if self._requests > self._at_once else [])]
+        queued = sum(max(end - max(start, now - WINDOW_SECONDS), 0) for start, end in spells)
+        return queued / WINDOW_SECONDS / SATURATED_SHARE
+
+
+async def oracle_load(oracle: OracleConfig | None) -> float:
+    """0 without local models, and 1 while their process doesn't answer."""
+    providers = (oracle.stt, oracle.llm) if oracle else ()
+    if not (local := next((each for each in providers if isinstance(each, Provider) and each.kind == "local"), None)):
+        return 0
+    try:
+        async with aiohttp.request(
+            "GET",
+            URL(str(local.url)).with_path(LOAD_PATH),
+            headers={"Authorization": f"Bearer {local.key}"},
+            timeout=aiohttp.ClientTimeout(ANSWER_SECONDS),
+            raise_for_status=True,
+        ) as response:
+            return float(await response.json())
+    except (aiohttp.ClientError, OSError):
+        return 1
