@@ -2,6 +2,7 @@
 
 Audio that arrives on time passes at once: there is no tick to wait for. A gap is filled with silence.
 A backlog loses its quiet audio first, and speech only when no pause has come for `PATIENCE_SECONDS`.
+Even then the recogniser gets all of the caller's speech, in one long piece that is abridged only for the speaker.
 """
 
 import asyncio
@@ -28,6 +29,8 @@ PLAYOUT_JITTER_SECONDS = 0.04
 CUSHION_FRAMES = 50
 """Playout gives up a cushion that this many frames in a row did not need."""
 CATCH_UP_SECONDS = 0.1
+NOISY_PAUSE_LEVEL = 0.02
+"""-34 dBFS: up to here, audio within 6 dB of a line's own noise counts as a pause."""
 
 
 class Intake:
@@ -82,12 +85,14 @@ class Intake:
         return _now()
 
     def _mix(self) -> Samples:
-        mixed = silence()
+        pieces = [silence()]
         for source, backlog in list(self._sources.items()):
             if len(backlog) < FRAME_SAMPLES:
                 del self._sources[source]
-            backlog.catch_up(len(backlog) - FRAME_SAMPLES)
-            mixed += backlog.take(FRAME_SAMPLES)
+            pieces.append(backlog.take(FRAME_SAMPLES + backlog.catch_up(len(backlog) - FRAME_SAMPLES)))
+        mixed = silence(max(map(len, pieces)))
+        for piece in pieces:
+            mixed[: len(piece)] += piece
         return mixed.clip(-1, 1, out=mixed)
 
 
@@ -106,9 +111,9 @@ class Playout:
     def push(self, frame: Samples) -> None:
         cushion = len(self._backlog)
         self._backlog.add(frame)
-        self._backlog.catch_up(cushion)
+        self._backlog.shed(self._backlog.catch_up(cushion))
         self._cushions.append(len(self._backlog) - len(frame))
-        if len(self._cushions) == CUSHION_FRAMES and self._backlog.shed(min(self._cushions), below=QUIET_LEVEL):
+        if len(self._cushions) == CUSHION_FRAMES and self._backlog.shed_pauses(min(self._cushions)):
             self._cushions.clear()
         self._arrived.set()
 
@@ -136,11 +141,15 @@ class _Backlog:
         self._audio = silence(0)
         self._tolerance = round(jitter_seconds * SAMPLE_RATE)
         self._behind_since: float | None = None
+        self._pause_level = QUIET_LEVEL
 
     def __len__(self) -> int:
         return len(self._audio)
 
     def add(self, audio: Samples) -> None:
+        # It falls to the noise at once, and rises by 6 dB a second, so that speech is never taken for noise.
+        risen = self._pause_level * 2 ** (len(audio) / SAMPLE_RATE)
+        self._pause_level = max(QUIET_LEVEL, min(2 * level(audio), risen, NOISY_PAUSE_LEVEL))
         self._audio = np.concatenate([self._audio, audio])
         if len(self) > MAX_BACKLOG_SAMPLES:
             self.shed(len(self) - MAX_BACKLOG_SAMPLES // 2)
@@ -150,16 +159,20 @@ class _Backlog:
         taken, self._audio = self._audio[:samples], self._audio[samples:]
         return taken if len(taken) == samples else np.concatenate([taken, silence(samples - len(taken))])
 
-    def catch_up(self, delay: int) -> None:
-        """Shed what is beyond jitter, given that the backlog delays new audio by `delay` samples."""
-        delay -= self.shed(delay - self._tolerance + CHUNK_SAMPLES - 1, below=QUIET_LEVEL)
+    def catch_up(self, delay: int) -> int:
+        """Shed pauses from a backlog that delays new audio by `delay` samples. Return how much speech must go too."""
+        delay -= self.shed_pauses(delay - self._tolerance + CHUNK_SAMPLES - 1)
         if delay <= self._tolerance:
             self._behind_since = None
         elif self._behind_since is None:
             self._behind_since = _now()
         elif _now() - self._behind_since >= PATIENCE_SECONDS:
-            self.shed(delay)
             self._behind_since = None
+            return delay - delay % CHUNK_SAMPLES
+        return 0
+
+    def shed_pauses(self, most: int) -> int:
+        return self.shed(most, below=self._pause_level)
 
     def shed(self, most: int, below: float = math.inf) -> int:
         """Drop up to `most` samples, quietest chunks first and none as loud as `below`. Return how many."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from kame_agent.pacer import CHUNK_SAMPLES, MAX_BACKLOG_SAMPLES, Intake, Playout
+from kame_agent.pacer import CHUNK_SAMPLES, MAX_BACKLOG_SAMPLES, Intake, Playout, abridge
 from kame_engine.frames import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE, silence
 from tests.support.clock import simulate
 
@@ -48,6 +48,8 @@ class Line:
     stall: str | None = None
     muted: tuple = (0, 0)
     jitter: float = 0.0
+    noise: float = 0.0
+    recognised: list = field(default_factory=list)
     spoken: dict = field(default_factory=dict)
     heard: dict = field(default_factory=dict)
     frames: list = field(default_factory=list)
@@ -76,21 +78,22 @@ class Line:
             if not self.muted[0] <= start < self.muted[1]:
                 if self.speaks(start):
                     self.spoken[number] = start
-                intake.push(piece(number) if number in self.spoken else silence(PIECE))
+                intake.push(piece(number) if number in self.spoken else silence(PIECE) + self.noise)
 
     async def engine(self, intake, playout):
         async for frame in intake.frames():
             self.frames.append(now())
             stalled = self.stall == "engine" and STALL_AT <= now() < STALL_AT + FRAME_SECONDS
             await asyncio.sleep(1 if stalled else self.step)
-            playout.push(frame)
+            self.recognised += [number_of(sample) for sample in frame[::PIECE] if sample > 0.1]
+            playout.push(abridge(frame))
 
     async def ear(self, playout):
         async for chunk in playout.chunks():
             assert chunk.shape == (CHUNK_SAMPLES,)
             self.played.append(bool(chunk.all()))
             for sample, offset in zip(*np.unique(chunk, return_index=True), strict=True):
-                if sample:
+                if sample > 0.1:
                     self.heard.setdefault(number_of(sample), now() + offset / SAMPLE_RATE)
 
     async def freeze(self):
@@ -131,6 +134,14 @@ def test_speech_without_a_pause_is_shed_at_last_and_no_more_than_the_stall(stall
     line = Line(without_pauses, stall=stall, step=step).run(15)
     assert max(line.delays(since=STALL_AT + 1 + 3)) <= FRAME_SECONDS + step + 0.08
     assert 80 <= len(line.lost) <= 110
+    assert line.recognised == list(line.spoken)
+
+
+@pytest.mark.parametrize("stall", ["engine", "agent", "client"])
+def test_the_pauses_of_a_noisy_line_are_shed_too(stall):
+    line = Line(stall=stall, noise=0.012).run(12)
+    assert max(line.delays(since=STALL_AT + 1 + 3)) <= USUAL + 0.08
+    assert not line.lost
 
 
 @pytest.mark.parametrize("speed", [0.99, 1.01])
@@ -161,9 +172,10 @@ def test_jitter_neither_cuts_speech_nor_keeps_opening_gaps_in_it():
     assert all(line.played[5 * 50 : 29 * 50])
 
 
-def test_an_engine_slower_than_real_time_keeps_a_bounded_delay():
+def test_an_engine_slower_than_real_time_keeps_a_bounded_delay_and_costs_the_recogniser_no_word():
     line = Line(without_pauses, step=0.1).run(60)
     assert max(line.delays()) < 1
+    assert line.lost and line.recognised == list(line.spoken)
 
 
 def test_sources_are_mixed_and_one_that_stops_holds_nobody_up():

@@ -9,7 +9,10 @@ from kame_engine.frames import Samples
 
 class Transport(Protocol):
     def frames(self) -> AsyncIterator[Samples]:
-        """The caller's audio, a frame at a time, until they hang up. It is read only as fast as the speaker answers."""
+        """The caller's audio, a frame at a time, until they hang up. It is read only as fast as the speaker answers.
+
+        A live transport that is behind gives a longer piece, which is recognised whole and abridged for the speaker.
+        """
         ...
 
     async def play(self, frame: Samples) -> None:

@@ -1,4 +1,4 @@
-"""The two protocols of /api/chat. Both follow their input: a frame in is a frame out, and nothing is shed."""
+"""The two protocols of /api/chat. Both follow their input: a frame in is a frame out."""
 
 import json
 from collections.abc import AsyncIterator
@@ -9,6 +9,7 @@ from kame_agent.call import Call
 from kame_agent.events import Event, TranscriptUpdate
 from kame_agent.levels import from_pcm16, to_pcm16
 from kame_agent.transports import messages
+from kame_agent.transports.lag import Lag
 from kame_agent.transports.ogg import OggOpusReader, OggOpusWriter
 from kame_agent.transports.websocket import CallerSocket
 from kame_engine.errors import CallError
@@ -36,7 +37,7 @@ class MoshiTransport:
         await self._socket.send(ERROR + str(reason).encode())
 
     def frames(self) -> AsyncIterator[Samples]:
-        return _in_frames(self._audio())
+        return Lag(lambda: self.play(silence())).bounded(_in_frames(self._audio()))
 
     async def play(self, frame: Samples) -> None:
         await self._socket.send(AUDIO + self._writer.write(frame))
@@ -72,7 +73,7 @@ class PcmTransport:
         await self._socket.send(json.dumps(messages.error(reason)))
 
     def frames(self) -> AsyncIterator[Samples]:
-        return _in_frames(self._audio())
+        return Lag(lambda: self.play(silence())).bounded(_in_frames(self._audio()))
 
     async def play(self, frame: Samples) -> None:
         await self._socket.send(to_pcm16(frame).tobytes())
