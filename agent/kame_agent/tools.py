@@ -16,6 +16,7 @@ from livekit.agents import ToolError, function_tool
 from livekit.agents.llm import FunctionTool, RawFunctionTool, find_function_tools, utils
 
 from kame_agent.oracle.config import ToolSource
+from kame_agent.oracle.words import CONFIRMING_LANGUAGES
 from kame_engine.errors import KameError
 
 __all__ = ["ToolError", "confirm", "function_tool", "read_only"]
@@ -48,7 +49,7 @@ def read_back_of(tool: Tool) -> str | None:
     return getattr(inspect.unwrap(tool), "kame_read_back", None)
 
 
-def load_tools(sources: Iterable[ToolSource]) -> dict[str, Tool]:
+def load_tools(sources: Iterable[ToolSource], language: str = "en") -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for source in sources:
         if isinstance(source, str):
@@ -59,28 +60,40 @@ def load_tools(sources: Iterable[ToolSource]) -> dict[str, Tool]:
         for tool in found:
             if tools.setdefault(tool.id, tool) is not tool:
                 raise KameError(f"Two tools are named {tool.id}. Rename one.")
-            _check(tool)
+            _check_signature(tool)
+            check_marks(tool, language)
     return tools
 
 
-def _check(tool: Tool) -> None:
-    read_back = read_back_of(tool)
-    if read_back and is_read_only(tool):
+def check_marks(tool: Tool, language: str) -> None:
+    """Refuse a read-back that could not be spoken or agreed to."""
+    if not (read_back := read_back_of(tool)):
+        return
+    if is_read_only(tool):
         raise KameError(f"The tool {tool.id} is both read-only and to be confirmed. Remove one of the marks.")
+    if language.partition("-")[0] not in CONFIRMING_LANGUAGES:
+        raise KameError(
+            f"The tool {tool.id} needs a yes, which is recognised only in {', '.join(CONFIRMING_LANGUAGES)}."
+            " Change --language, or have the instructions ask in place of @confirm."
+        )
     if isinstance(tool, RawFunctionTool):
         known = tool.info.raw_schema["parameters"].get("properties", {})
     else:
-        known = inspect.signature(tool).parameters
-        hints = get_type_hints(tool)
-        if untyped := [name for name in known if name not in hints]:
-            raise KameError(f"The tool {tool.id} gives no type for {untyped[0]}. Annotate it, so that the LLM knows.")
-        if any(map(utils.is_context_type, hints.values())):
-            raise KameError(f"The tool {tool.id} takes a RunContext, which only an AgentSession has. Remove it.")
-    for _, name, _, _ in string.Formatter().parse(read_back or ""):
+        known = utils.function_arguments_to_pydantic_model(tool).model_fields
+    for _, name, _, _ in string.Formatter().parse(read_back):
         if name is not None and re.split(r"[.\[]", name)[0] not in known:
             raise KameError(
                 f"The read-back of {tool.id} has {{{name}}}, which is not one of its arguments. Correct it."
             )
+
+
+def _check_signature(tool: Tool) -> None:
+    if isinstance(tool, FunctionTool):
+        hints = get_type_hints(tool)
+        if untyped := [name for name in inspect.signature(tool).parameters if name not in hints]:
+            raise KameError(f"The tool {tool.id} gives no type for {untyped[0]}. Annotate it, so that the LLM knows.")
+        if any(map(utils.is_context_type, hints.values())):
+            raise KameError(f"The tool {tool.id} takes a RunContext, which only an AgentSession has. Remove it.")
 
 
 def _import(name: str) -> ModuleType:

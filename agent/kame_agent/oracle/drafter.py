@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from livekit.agents import APIConnectionError, llm
+from livekit.agents import NOT_GIVEN, APIConnectionError, llm
 
 from kame_agent.oracle.config import Usage
 from kame_agent.oracle.faults import Faults
@@ -85,7 +85,7 @@ class Drafter:
             self._before, self._failures = (self.turn, self._latest), 0
         if turn.text:
             self.turn = turn
-            if turn.final:
+            if turn.final and turn.words:
                 self._toolbox.note_final(turn)
         else:  # Withdrawn: back to the turn before it, which is asked again if its answer was cut short.
             self._cancel(lambda answer: answer.turn.id == turn.id)
@@ -155,10 +155,12 @@ class Drafter:
         try:
             for rounds_left in reversed(range(MAX_TOOL_ROUNDS + 1)):
                 await self._toolbox.settle()
-                if not (requests := await self._ask(answer, rounds_left > 0)) or not rounds_left:
+                if not (requests := await self._ask(answer, self._choice(rounds_left))) or not rounds_left:
                     break
                 if read_back := await self._use_tools(answer, requests):
                     answer.text, answer.read_back = f"{answer.text} {read_back}".lstrip(), read_back
+                    break
+                if not any(map(self._toolbox.wants_reply, requests)):
                     break
                 await self._wait_for_leave()
                 self._pay()
@@ -176,7 +178,13 @@ class Drafter:
             self._running.pop(answer, None)
             self.wake()
 
-    async def _ask(self, answer: Answer, may_call: bool) -> list[Request]:
+    def _choice(self, rounds_left: int) -> llm.ToolChoice | None:
+        """A tool that is demanded is demanded once, or there would never be an answer."""
+        if not rounds_left or self._toolbox.choice == "none":
+            return "none"
+        return self._toolbox.choice if rounds_left == MAX_TOOL_ROUNDS else None
+
+    async def _ask(self, answer: Answer, tool_choice: llm.ToolChoice | None) -> list[Request]:
         context, tools = self._context(), self._toolbox.tools
         requests: list[Request] = []
         usage: llm.CompletionUsage | None = None
@@ -184,8 +192,8 @@ class Drafter:
         gap = " " if answer.text else ""
         self._usage.count_request()
         try:
-            choice: dict[str, llm.ToolChoice] = {} if may_call or not tools else {"tool_choice": "none"}
-            stream = self._model.chat(chat_ctx=context, tools=tools, conn_options=self._faults.once, **choice)  # type: ignore[arg-type]
+            choice = tool_choice if tools and tool_choice else NOT_GIVEN
+            stream = self._model.chat(chat_ctx=context, tools=tools, tool_choice=choice, conn_options=self._faults.once)
             async with stream, asyncio.timeout(self._faults.timeout) as deadline:
                 async for chunk in stream:
                     usage = chunk.usage or usage

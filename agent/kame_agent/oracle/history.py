@@ -21,6 +21,9 @@ class History:
 
     def __init__(self, chars: int) -> None:
         self._chars = chars
+        self.clear()
+
+    def clear(self) -> None:
         self._entries: list[_Said | ToolUse] = []
         self._turn: _Said | None = None
         self._agent = _Said("agent", "")
@@ -48,6 +51,10 @@ class History:
                 self._agent.text = self._agent.text[-self._chars // 2 :].partition(" ")[2]
         self._word_is_open = piece[-1:].isalnum()
 
+    def recall(self, text: str) -> None:
+        """Add words of the agent's that did not pass through this call."""
+        self._entries.append(_Said("agent", text))
+
     def tool(self, use: ToolUse) -> None:
         self._entries.append(use)
 
@@ -59,7 +66,7 @@ class History:
         return self._context(system, [*self._entries[:end], *since])
 
     def to_continue(self, system: str) -> llm.ChatContext:
-        """What will come before the caller's next turn."""
+        """All of it, as it will come before the caller's next turn."""
         self._trim()
         return self._context(system, self._entries)
 

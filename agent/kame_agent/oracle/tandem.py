@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ from kame_agent.oracle.prompt import system_prompt
 from kame_agent.oracle.providers import build_llm, build_stt, plugin
 from kame_agent.oracle.toolbox import Status, Toolbox
 from kame_agent.tools import load_tools
+from kame_agent.transcript import new_segment_id
 from kame_engine.frames import FRAME_SECONDS, Samples, silence
 from kame_engine.protocol import Capabilities, Hint, HintUsed
 
@@ -29,6 +30,8 @@ CASCADE_PARTIAL_SECONDS = 1.0
 SECOND_THOUGHTS_SECONDS = 2.0
 """How long the caller must have been silent before a tool that asks for no confirmation changes anything."""
 CLOCK_SECONDS = 60
+UNPROMPTED = "…"
+"""The text of a turn that nobody took. It has no words, so it can't be a yes."""
 APOLOGY = "Sorry, I can't answer right now."
 
 
@@ -36,7 +39,7 @@ def preload(config: OracleConfig) -> None:
     for provider in (config.stt, config.llm):
         if isinstance(provider, Provider) and provider.kind != "local":
             plugin(provider.kind)
-    load_tools(config.tools)
+    load_tools(config.tools, config.language)
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,15 @@ class Tandem:
         self._say_exactly = call.say if duplex else None
         self._reading: tuple[Answer, asyncio.Task[None]] | None = None
         self._language = config.language.partition("-")[0]
-        self._history = History(config.history_chars)
-        self._toolbox = Toolbox(load_tools(config.tools), self._history, self._language, self._tell_tool)
+        self.history = History(config.history_chars)
+        self.toolbox = Toolbox(self.history, self._language, self._tell_tool)
+        self.toolbox.equip(list(load_tools(config.tools).values()))
         self._feed = HintFeed()
         self._released: str | None = None
         self._overruled: str | None = None
         self._audible: str | None = None
         self._typed: str | None = None
+        self._request: tuple[str, str] | None = None
         self._shown: tuple[str, str, bool] | None = None
         self._published: tuple[str, str, bool] | None = None
         self._idle = asyncio.Event()
@@ -86,9 +91,9 @@ class Tandem:
             self._drafter = Drafter(
                 model,
                 self._faults("llm"),
-                self._toolbox,
+                self.toolbox,
                 call.usage,
-                context=lambda: self._history.to_answer(self._system),
+                context=self._context,
                 may_act=self._may_act,
                 eager=duplex,
                 apology=APOLOGY if not duplex and self._language == "en" else "",
@@ -107,14 +112,18 @@ class Tandem:
                 model = await stack.enter_async_context(build_llm(model))
             tandem = cls(config, recogniser, model, call)
             stack.callback(tandem._stop_reading)
-            stack.push_async_callback(tandem._toolbox.aclose)
+            stack.push_async_callback(tandem.toolbox.aclose)
             if tandem._listener:
                 stack.push_async_callback(tandem._listener.aclose)
             yield tandem
 
     @property
+    def can_answer(self) -> bool:
+        return self._drafter is not None
+
+    @property
     def busy(self) -> bool:
-        return self._hearing or self._answering or (not self._duplex and self._feed.active)
+        return self.hearing or self._answering or (not self._duplex and self._feed.active)
 
     @property
     def has_more_to_say(self) -> bool:
@@ -128,10 +137,10 @@ class Tandem:
     @property
     def thinking(self) -> bool:
         unspoken = not self._duplex and self._feed.active and self._audible != self._feed.id
-        return not self._hearing and (self._answering or unspoken)
+        return not self.hearing and (self._answering or unspoken)
 
     @property
-    def _hearing(self) -> bool:
+    def hearing(self) -> bool:
         return self._listener is not None and self._listener.hearing
 
     @property
@@ -157,7 +166,7 @@ class Tandem:
                 self._idle.clear()
                 if not self.busy:
                     self._set_clock()
-                    await self._model.prime(self._history.to_continue(self._system), self._toolbox.tools)
+                    await self._model.prime(self.history.to_continue(self._system), self.toolbox.tools)
 
     async def hear(self, frame: Samples, muted: bool = False) -> Hint | None:
         """Take the caller's next frame, and return what the speaker should be told ahead of it, unless it is muted."""
@@ -174,25 +183,39 @@ class Tandem:
         self._typed = update.segment_id
         self._take_turn(Turn(update.segment_id, update.text, "final", update.start, update.end))
 
+    def reply(self, instructions: str = "", to: tuple[str, str] | None = None) -> None:
+        """Answer now: the caller's turn `to` (its id and text), or else the conversation as it stands."""
+        self._typed, text = to or (new_segment_id(), UNPROMPTED)
+        self._request = (self._typed, instructions)
+        self._take_turn(Turn(self._typed, text, "final", self._now(), self._now()))
+
+    def instruct(self, instructions: str | None, facts: Sequence[str]) -> None:
+        self._instructions, self._facts = instructions, tuple(facts)
+        self._set_clock()
+
+    def equip(self, tools: Sequence[llm.Tool]) -> None:
+        self.toolbox.equip(tools)
+        self._set_clock()
+
     def say(self, hint: Hint) -> None:
-        """Put `hint` in the place of the present draft."""
-        if self._drafter and self._drafter.winner:
+        """Put `hint` in the place of the present draft. One that still waits for its tool is spoken afterwards."""
+        if self._drafter and self._drafter.winner and self._drafter.winner.text:
             self._overruled = self._drafter.winner.id
         self._feed.offer(hint)
         self._released = hint.id
 
     def spoke(self, text: str) -> None:
         """Take each frame's text, empty or not."""
-        self._history.agent(text)
+        self.history.agent(text)
         if text:
             self._audible = self._feed.id
 
     def used(self, used: HintUsed) -> None:
         self._feed.note(used)
         if used.complete:
-            self._toolbox.read_out(used.id)
+            self.toolbox.read_out(used.id)
             if not self._duplex:
-                self._history.agent("")  # Its last word is whole, with or without a stop.
+                self.history.agent("")  # Its last word is whole, with or without a stop.
             self._idle.set()
 
     async def finish(self, patiently: bool) -> None:
@@ -215,12 +238,21 @@ class Tandem:
         is_new = not (drafter and drafter.turn and drafter.turn.id == turn.id)
         if is_new and time.monotonic() - self._clock_set > CLOCK_SECONDS:
             self._set_clock()
-        self._history.user(turn.id, turn.text)
+        if turn.text != UNPROMPTED:
+            self.history.user(turn.id, turn.text)
         if drafter:
             drafter.consider(turn)
         answered = drafter and drafter.winner and drafter.winner.id == self._feed.id and drafter.winner.fits(turn)
         if not self._duplex and turn.final and not answered and (turn.text or self._released != self._feed.id):
             self._feed.withdraw()
+
+    def _context(self) -> llm.ChatContext:
+        turn = self._drafter.turn if self._drafter else None
+        whole = turn is not None and turn.text == UNPROMPTED
+        context = (self.history.to_continue if whole else self.history.to_answer)(self._system)
+        if turn and self._request and self._request[0] == turn.id and self._request[1]:
+            context.items.append(llm.ChatMessage(role="system", content=[self._request[1]]))
+        return context
 
     def _follow(self, drafter: Drafter) -> None:
         if not (answer := drafter.winner):
@@ -246,7 +278,7 @@ class Tandem:
 
     async def _read_back(self, answer: Answer, say: Callable[[str], Awaitable[None]]) -> None:
         await say(answer.read_back)
-        self._toolbox.read_out(answer.id)
+        self.toolbox.read_out(answer.id)
 
     def _stop_reading(self) -> None:
         if self._reading:
@@ -267,7 +299,7 @@ class Tandem:
     def _set_clock(self) -> None:
         """The time is held still for a turn, or the LLM's cache of the prompt would be lost halfway."""
         self._clock_set = time.monotonic()
-        tools = bool(self._toolbox.tools)
+        tools = bool(self.toolbox.tools)
         self._system = system_prompt(
             self._instructions, self._language, self._config.timezone, self._duplex, tools, self._facts
         )

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from livekit.agents import StopResponse, ToolError, llm
 from kame_agent.oracle.history import History
 from kame_agent.oracle.listener import Turn
 from kame_agent.oracle.words import agrees
-from kame_agent.tools import Tool, is_read_only, read_back_of
+from kame_agent.tools import Tool, check_marks, is_read_only, read_back_of
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ AWAITING_YES = (
 TIMED_OUT = "The tool did not answer in time, and may or may not have taken effect. Don't call it again."
 
 Status = Literal["confirming", "running", "done", "failed"]
+Executor = Callable[[llm.FunctionCall], Awaitable[llm.FunctionCallOutput]]
 _Key = tuple[str, str]
 
 
@@ -63,20 +64,26 @@ class _Proposal:
 
 class Toolbox:
     def __init__(
-        self,
-        tools: dict[str, Tool],
-        history: History,
-        language: str,
-        tell: Callable[[llm.FunctionCall, Status, str | None], None],
+        self, history: History, language: str, tell: Callable[[llm.FunctionCall, Status, str | None], None]
     ) -> None:
-        self.tools: list[llm.Tool] = list(tools.values())
-        self._by_name = tools
+        self.tools: list[llm.Tool] = []
+        self.choice: llm.ToolChoice | None = None
+        self.executor: Executor | None = None
+        """Runs tools elsewhere. When they may run is still decided here."""
+        self._by_name: dict[str, Tool] = {}
         self._history = history
         self._language = language
         self._tell = tell
-        self._runs: dict[_Key, asyncio.Task[None]] = {}
-        self._acting: set[asyncio.Task[None]] = set()
+        self._runs: dict[_Key, asyncio.Task[llm.FunctionCallOutput]] = {}
+        self._acting: set[asyncio.Task[llm.FunctionCallOutput]] = set()
         self._proposal: _Proposal | None = None
+
+    def equip(self, tools: Sequence[llm.Tool]) -> None:
+        """Offer these in place of the last ones. Those that are not functions are the LLM provider's own."""
+        functions = [tool for tool in tools if isinstance(tool, llm.FunctionTool | llm.RawFunctionTool)]
+        for tool in functions:
+            check_marks(tool, self._language)
+        self.tools, self._by_name = list(tools), {tool.id: tool for tool in functions}
 
     def parse(self, called: llm.FunctionToolCall) -> Request:
         # Some servers number their calls from 0 in every answer.
@@ -95,6 +102,11 @@ class Toolbox:
 
     def has_run(self, request: Request) -> bool:
         return request.key in self._runs
+
+    def wants_reply(self, request: Request) -> bool:
+        """False once its result has asked for silence."""
+        run = self._runs.get(request.key)
+        return not (run and run.done()) or run.result().reply_required
 
     def is_confirmed(self, request: Request, turn: Turn) -> bool:
         """Whether `turn` is a yes, straight after a read-back of this very request."""
@@ -147,22 +159,30 @@ class Toolbox:
             task.cancel()
         await asyncio.gather(*self._runs.values(), return_exceptions=True)
 
-    async def _run(self, request: Request) -> None:
+    async def _run(self, request: Request) -> llm.FunctionCallOutput:
         self._tell(request.call, "running", None)
         result: Any
         try:
             async with asyncio.timeout(TOOL_SECONDS):
-                result = await _execute(request)
+                elsewhere = self.executor if not request.problem else None
+                result = await (elsewhere(request.call) if elsewhere else _execute(request))
         except TimeoutError:
             result = ToolError(TIMED_OUT)
         except Exception as error:
             if not isinstance(error, ToolError | StopResponse):
                 log.exception("The tool %s failed", request.call.name)
             result = error
-        output = llm.utils.make_function_call_output(fnc_call=request.call, output=result, exception=None).fnc_call_out
-        output.output = output.output[:MAX_RESULT_CHARS]
+        if not isinstance(result, llm.FunctionCallOutput):
+            made = llm.utils.make_function_call_output(fnc_call=request.call, output=result, exception=None)
+            result = made.fnc_call_out
+        output = shortened(result)
         self._history.tool((request.call, output))
         self._tell(request.call, "failed" if output.is_error else "done", output.output)
+        return output
+
+
+def shortened(output: llm.FunctionCallOutput) -> llm.FunctionCallOutput:
+    return output.model_copy(update={"output": output.output[:MAX_RESULT_CHARS]})
 
 
 async def _execute(request: Request) -> Any:

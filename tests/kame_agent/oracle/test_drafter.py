@@ -22,7 +22,8 @@ from tests.support.processes import until
 async def drafting(script, tools=()):
     async with OpenAIServer.start(script) as server, build_llm(Provider("openai", "m", server.url)) as model:
         history, usage = History(8_000), Usage()
-        toolbox = Toolbox(load_tools(tools), history, "en", lambda *told: None)
+        toolbox = Toolbox(history, "en", lambda *told: None)
+        toolbox.equip(list(load_tools(tools).values()))
         faults = Faults("llm", 60, lambda *told: None)
         drafter = Drafter(model, faults, toolbox, usage, lambda: history.to_answer("Be brief."), lambda: True, True)
 
