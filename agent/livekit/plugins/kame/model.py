@@ -1,0 +1,110 @@
+"""What a user configures: where the engines are, and what the oracle is made of."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from livekit.agents import llm as llms
+from livekit.agents.llm import LLM
+from livekit.agents.stt import STT
+from livekit.agents.tts import TTS
+from livekit.plugins.kame.audio import Converter
+from livekit.plugins.kame.session import DuplexSession
+from livekit.plugins.kame.utterances import Gate
+from pydantic import ValidationError
+
+from kame_agent.call import CallOptions
+from kame_agent.fleet.pool import EnginePool
+from kame_agent.oracle.config import OracleConfig
+from kame_agent.settings import Settings
+from kame_engine.errors import KameError
+from kame_engine.frames import Samples
+
+
+class DuplexModel(llms.DuplexModel):
+    def __init__(
+        self,
+        *,
+        engine_url: str | Sequence[str] | None = None,
+        engine_token: str | None = None,
+        stt: STT | None = None,
+        llm: LLM | None = None,
+        tts: TTS | None = None,
+        language: str | None = None,
+        timezone: str | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        provider_timeout: float | None = None,
+        history_chars: int = OracleConfig.history_chars,
+    ) -> None:
+        """A speech model that `kame engine` serves, with an oracle that runs in this process.
+
+        Args:
+            engine_url: One engine or several. Default: KAME_ENGINE, or else ws://127.0.0.1:8999.
+            engine_token: Their secret. Default: KAME_ENGINE_TOKEN.
+            stt: Transcribes the caller, for the LLM and the session.
+            llm: Drafts the answers. The agent's instructions, chat context and tools are its.
+            tts: Speaks the read-backs of `confirm` word for word. Without it, they are hints.
+            language: The caller's, in which the LLM answers. Default: en.
+            timezone: Of the date and time that the LLM is told. Default: this machine's.
+            temperature: The speech model's. Default: the checkpoint's.
+            seed: Makes the speech model repeatable.
+            provider_timeout: Seconds without progress before `stt` or `llm` counts as stalled. Default: 10.
+            history_chars: How much of the conversation the LLM reads.
+        """
+        for name, given, kind in (("stt", stt, STT), ("llm", llm, LLM), ("tts", tts, TTS)):
+            if not isinstance(given, kind | None):
+                raise KameError(f"{name} can't be {given!r}. Give an object, such as openai.{kind.__name__}().")
+        settings = _settings(
+            engine=engine_url if engine_url is None or isinstance(engine_url, str) else list(engine_url),
+            engine_token=engine_token,
+            language=language,
+            timezone=timezone,
+            temperature=temperature,
+            seed=seed,
+            provider_timeout=provider_timeout,
+        )
+        super().__init__(
+            capabilities=llms.DuplexCapabilities(
+                user_transcription=stt is not None,
+                auto_tool_reply_generation=True,
+                mutable_chat_context=True,
+                mutable_instructions=True,
+                mutable_tools=True,
+            )
+        )
+        timeout = settings.provider_timeout or OracleConfig.timeout
+        oracle = OracleConfig(stt, llm, (), settings.language, settings.timezone, timeout, history_chars)
+        self._options = CallOptions(settings.sampling(), oracle=oracle, voice=partial(_speak, tts) if tts else None)
+        self._engines = EnginePool(settings.engine, settings.engine_token)
+        self._providers = [each for each in (stt, llm, tts) if each]
+
+    @property
+    def model(self) -> str:
+        return "kame"
+
+    @property
+    def provider(self) -> str:
+        return "kame-agent"
+
+    def audio_gate(self) -> Gate:
+        return Gate()
+
+    def session(self) -> DuplexSession:
+        return DuplexSession(self, self._engines, self._options, self._providers)
+
+    async def aclose(self) -> None:
+        """Each session holds its own connection, and the providers stay their owner's."""
+
+
+def _settings(**given: Any) -> Settings:
+    try:
+        return Settings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise KameError(f"{problem['loc'][0]} can't be {problem['input']!r}: {problem['msg']}.") from None
+
+
+async def _speak(tts: TTS, text: str) -> Samples:
+    async with tts.synthesize(text) as stream:
+        return Converter().convert(await stream.collect(), last=True)
