@@ -1,0 +1,92 @@
+"""Plays a spoken question and a hint through a model, and judges what comes out."""
+
+import time
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from pathlib import Path
+
+import numpy as np
+
+from kame_agent.call import Call, CallOptions
+from kame_agent.doctor.findings import Finding
+from kame_agent.doctor.script import ANSWER, HINT, QUESTION
+from kame_agent.files.plan import Job
+from kame_agent.files.reader import measure, read_frames
+from kame_agent.files.results import Results
+from kame_agent.levels import is_quiet
+from kame_agent.oracle.words import words_of
+from kame_agent.transports.file import FileTransport, Script
+from kame_engine.client import EngineClient
+from kame_engine.frames import FRAME_SECONDS
+from kame_engine.protocol import Capabilities, Sampling
+
+LEAD_IN_SECONDS = 4.0
+"""Trained models open with a greeting."""
+HINT_LEAD_SECONDS = 0.4
+"""As on a call, the hint comes while the caller is finishing."""
+TAIL_SECONDS = 10.0
+LEAST_SOUND_SECONDS = 0.5
+LEAST_AGREEMENT = 0.5
+"""Between the words that a model wrote and those that a recogniser hears in its audio."""
+ON_TIME_PERCENT = 95
+_WRONG_FILES = "The weights may be untrained, or Mimi and the tokenizer not their own. If it is int8, try without."
+
+
+@dataclass(frozen=True)
+class Take:
+    capabilities: Capabilities
+    audio: Path
+    text: str
+    frame_seconds: list[float]
+    """How long each frame took. Empty for a cascade, which answers on time even with nothing to say."""
+
+
+async def record_take(engine: EngineClient, sampling: Sampling, job: Job) -> Take:
+    assert job.output
+    hint_frame = round((LEAD_IN_SECONDS + measure(QUESTION) - HINT_LEAD_SECONDS) / FRAME_SECONDS)
+    script, times = Script({hint_frame: HINT}, LEAD_IN_SECONDS, TAIL_SECONDS), []
+    with Results.open(job) as results:
+        async with Call.open(engine, CallOptions(sampling)) as call:
+            paced = call.capabilities.kind == "cascade"
+            await call.run(
+                FileTransport(QUESTION, script, call, results, paced, lambda: times.append(time.monotonic()))
+            )
+    text = "".join(segment.text for segment in results.segments).strip()
+    return Take(call.capabilities, job.output, text, [] if paced else np.diff(times).tolist())
+
+
+def judge_speech(take: Take, heard: str | None) -> Finding:
+    """`heard` is what a recogniser made of the audio, if there is one."""
+    sound = FRAME_SECONDS * sum(not is_quiet(frame) for frame in read_frames(take.audio))
+    if sound < LEAST_SOUND_SECONDS:
+        return Finding("FAIL", f"It stayed silent. {_WRONG_FILES}")
+    if not (written := words_of(take.text)):
+        return Finding("FAIL", f"It made {sound:.1f} s of sound, but wrote no words. {_WRONG_FILES}")
+    if heard is None:
+        return Finding("warn", f"It made {sound:.1f} s of sound. With no recogniser to tell speech from noise, listen.")
+    if SequenceMatcher(a=written, b=words_of(heard), autojunk=False).ratio() < LEAST_AGREEMENT:
+        return Finding("FAIL", f"Its sound is not its words: the recogniser heard {_quote(heard)}. {_WRONG_FILES}")
+    return Finding("ok", f"The recogniser heard {_quote(heard)}.")
+
+
+def judge_hint(take: Take) -> Finding:
+    if not take.capabilities.oracle:
+        return Finding("warn", "It has no oracle stream, so hints do nothing. For an LLM's answers, use a KAME model.")
+    if set(ANSWER) <= set(words_of(take.text)):
+        return Finding("ok", f"It followed the hint: {_quote(take.text)}.")
+    remedy = "Sampling varies, so run this again. If it never does, its oracle stream is untrained."
+    return Finding("FAIL", f"Hinted {_quote(HINT)}, it wrote {_quote(take.text)}. {remedy}")
+
+
+def judge_pace(frame_seconds: list[float]) -> Finding:
+    usual, slow = float(np.mean(frame_seconds)), float(np.percentile(frame_seconds, ON_TIME_PERCENT))
+    found = f"80 ms of audio took {1e3 * usual:.0f} ms on average, and {ON_TIME_PERCENT}% within {1e3 * slow:.0f} ms."
+    if max(usual, slow) > FRAME_SECONDS:
+        return Finding(
+            "FAIL", f"{found} Calls would break up. Stop other programs, or use a faster GPU or --model cpu."
+        )
+    return Finding("ok", found)
+
+
+def _quote(text: str) -> str:
+    return f'"{text[:200]}{"..." * (len(text) > 200)}"' if text else "nothing"
