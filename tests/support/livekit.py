@@ -9,11 +9,11 @@ import uuid
 from contextlib import asynccontextmanager, contextmanager
 
 import numpy as np
-from livekit import api, rtc
 
 from kame_agent.levels import from_pcm16, to_pcm16
 from kame_agent.livekit_server import LocalLiveKit, free_port
 from kame_engine.frames import SAMPLE_RATE
+from livekit import api, rtc
 from tests.support import missing
 from tests.support.processes import PATIENCE_SECONDS, start_kame, start_process, until
 
@@ -94,19 +94,24 @@ class Caller:
             token.with_attributes({"sip.callStatus": "active"})
         caller = cls()
         await caller.room.connect(server.url, token.with_kind(kind).to_jwt())
-        try:
-            for participant in caller.room.remote_participants.values():
-                caller._meet(participant)
-            await caller.publish_microphone()
+        async with caller._present():
             yield caller
-        finally:
-            for task in caller._tasks:
-                task.cancel()
-            await asyncio.gather(*caller._tasks, return_exceptions=True)
-            await caller.room.disconnect()
 
-    async def publish_microphone(self):
-        self._source = rtc.AudioSource(SAMPLE_RATE, 1)
+    @asynccontextmanager
+    async def _present(self, rate=SAMPLE_RATE):
+        try:
+            for participant in self.room.remote_participants.values():
+                self._meet(participant)
+            await self.publish_microphone(rate)
+            yield
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self.room.disconnect()
+
+    async def publish_microphone(self, rate=SAMPLE_RATE):
+        self._source = rtc.AudioSource(rate, 1)
         self.track = rtc.LocalAudioTrack.create_audio_track("microphone", self._source)
         options = rtc.TrackPublishOptions(source=rtc.TrackSource.SOURCE_MICROPHONE, dtx=False)
         self.microphone = await self.room.local_participant.publish_track(self.track, options)

@@ -31,6 +31,7 @@ def call(
     Exit status: 0 answered, 3 busy, 4 no answer, 5 declined, 6 no SIP service, 7 no agent or free slot, 1 other faults.
     """
     number = phone_number(number, "The number")
+    Settings.load(instructions=instructions, greeting=greeting)  # Refuses what the agent would cut short.
 
     from kame_agent.livekit_access import LiveKitAccess
     from kame_agent.phone.outbound import NotAnswered, Order, place_call

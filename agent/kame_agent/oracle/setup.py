@@ -68,7 +68,7 @@ async def start_oracle(
 
     config = OracleConfig(stt, llm, sources if llm else (), settings.language, settings.timezone)
     config.preload()
-    if _has_read_backs(config) and capabilities.kind == "duplex" and not voice:
+    if not voice and capabilities.kind == "duplex" and _has_read_backs(config):
         try:
             voice = await asyncio.to_thread(fetch_voice, settings.voice, settings.language, report)
         except KameError as error:
@@ -165,14 +165,6 @@ def _announced(provider: Provider, what: str) -> Provider:
 
 
 def _has_read_backs(config: OracleConfig) -> bool:
-    """Raises if it has some whose answer could not be understood."""
-    from kame_agent.oracle.words import CONFIRMING_LANGUAGES
     from kame_agent.tools import load_tools, read_back_of
 
-    confirming = [name for name, tool in load_tools(config.tools).items() if read_back_of(tool)]
-    if confirming and config.language.partition("-")[0] not in CONFIRMING_LANGUAGES:
-        raise KameError(
-            f"The tool {confirming[0]} needs a yes, which is recognised only in {', '.join(CONFIRMING_LANGUAGES)}."
-            " Change --language, or have the instructions ask in place of @confirm."
-        )
-    return bool(confirming)
+    return any(map(read_back_of, load_tools(config.tools).values()))

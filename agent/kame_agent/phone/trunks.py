@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.field_mask_pb2 import FieldMask
-from livekit import api
 
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.phone.numbers import phone_number
 from kame_agent.phone.sip_api import sip_api
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
+from livekit import api
 
 ROOM_PREFIX = "call"
 RING_SECONDS = 30
@@ -41,9 +41,16 @@ async def set_up(settings: Settings, number: str, report: Callable[[str], object
     async with sip_api(LiveKitAccess.from_settings(settings)) as livekit:
         sip = livekit.sip
         if inbound:
+            trunks = (await sip.list_inbound_trunk(api.ListSIPInboundTrunkRequest(numbers=[number]))).items
+            for other in trunks:
+                if other.name != name and number in other.numbers and not other.allowed_numbers:
+                    raise KameError(
+                        f"{number} has an inbound trunk that was made in another way, {other.sip_trunk_id}. Delete it"
+                        f" (lk sip inbound delete {other.sip_trunk_id}), or keep it and give only the --carrier flags."
+                    )
             inbound, outcome = await _ensure(
                 inbound,
-                (await sip.list_inbound_trunk(api.ListSIPInboundTrunkRequest(numbers=[number]))).items,
+                trunks,
                 lambda new: sip.create_inbound_trunk(api.CreateSIPInboundTrunkRequest(trunk=new)),
                 lambda changed: sip.update_inbound_trunk(changed.sip_trunk_id, changed),
             )
