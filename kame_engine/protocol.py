@@ -79,6 +79,8 @@ class Status:
     overloaded: bool = False
     capabilities: Capabilities | None = None
     progress: Progress | None = None
+    step_seconds: float = field(default=0, compare=False)
+    """A moving average of the latest steps."""
     version: int = VERSION
 
 

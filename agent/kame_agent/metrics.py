@@ -10,7 +10,7 @@ from kame_agent.telemetry import Measure, observers
 SECONDS_BUCKETS = (0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
 _COUNTERS: dict[Measure, str] = {
     "frames": "Frames that calls sent to their engine",
-    "late_frames": "Frames whose answer came too late to play on time",
+    "late_frames": "Frames that the engine took over 80 ms to answer",
     "dropped_frames": "Frames of audio shed to keep calls in real time",
     "llm_requests": "Requests to the LLM",
     "prompt_tokens": "Tokens sent to the LLM",
@@ -18,7 +18,7 @@ _COUNTERS: dict[Measure, str] = {
 }
 _HISTOGRAMS: dict[Measure, str] = {
     "response_seconds": "From the end of a caller's turn to the first sound of its answer",
-    "oracle_delay_seconds": "From a caller's words to the first of the LLM's draft",
+    "oracle_delay_seconds": "From asking the LLM to the first words of its draft",
     "failover_seconds": "From an engine's loss until a call is on another",
 }
 

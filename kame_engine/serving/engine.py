@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -16,6 +17,9 @@ from kame_engine.speaker import Finish, Hear, Reply, Speaker, Work
 
 log = logging.getLogger(__name__)
 
+STEP_SMOOTHING = 0.05
+WARNING_SECONDS = 10
+
 
 class Engine:
     """Use as `async with Engine(speaker) as engine`. Replies go out on the loop while the next step already runs."""
@@ -25,11 +29,13 @@ class Engine:
         self._speaker = speaker
         self._scheduler = Scheduler(speaker.slots)
         self._metrics = metrics or EngineMetrics()
-        self._metrics.watch(self._scheduler)
         self._calls: dict[Seat, EngineCall] = {}
         self._changed = threading.Condition(threading.Lock())
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="kame-step", daemon=True)
+        self._step_seconds = 0.0
+        self._warned_at = -math.inf
+        self._metrics.watch(self._scheduler, self.status)
 
     async def __aenter__(self) -> "Engine":
         self._loop = asyncio.get_running_loop()
@@ -45,9 +51,13 @@ class Engine:
     def status(self) -> Status:
         with self._changed:
             overloaded = self._scheduler.overloaded(time.monotonic())
-            return Status("ready", self._scheduler.free, self._scheduler.total, overloaded, self.capabilities)
+            free, total = self._scheduler.free, self._scheduler.total
+        return Status("ready", free, total, overloaded, self.capabilities, step_seconds=self._step_seconds)
 
     def open(self, sampling: Sampling | None = None, live: bool = True) -> "EngineCall":
+        if live and self.status().overloaded and time.monotonic() - self._warned_at > WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("The engine is overloaded, so it refuses new calls. Lower --max-calls, or add an engine.")
         with self._changed:
             if self._stopping:
                 raise CallError("stopped", "The engine was stopped.")
@@ -71,7 +81,8 @@ class Engine:
                 log.exception("A step failed")
                 self._loop.call_soon_threadsafe(self._fail, error)
                 return
-            self._metrics.step_seconds.observe(time.perf_counter() - started)
+            self._metrics.step_seconds.observe(seconds := time.perf_counter() - started)
+            self._step_seconds += STEP_SMOOTHING * (seconds - self._step_seconds)
             self._loop.call_soon_threadsafe(self._deliver, batch, replies)
 
     def _deliver(self, batch: Sequence[tuple[Seat, Work]], replies: Sequence[Reply]) -> None:

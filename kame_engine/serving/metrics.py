@@ -1,11 +1,12 @@
 """An engine's Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kame_engine.protocol import Status
 from kame_engine.serving.scheduler import Scheduler
 
 STEP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.045, 0.06, 0.08, 0.12, 0.25, 1.0)
@@ -21,13 +22,16 @@ class EngineMetrics(Collector):
             "kame_engine_step_seconds", "Time of one batched step", buckets=STEP_BUCKETS, registry=self.registry
         )
 
-    def watch(self, scheduler: Scheduler) -> None:
+    def watch(self, scheduler: Scheduler, status: Callable[[], Status]) -> None:
         self._scheduler = scheduler
+        self._status = status
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("kame_engine_slots", "Calls that fit", self._scheduler.total)
-        yield GaugeMetricFamily("kame_engine_free_slots", "Slots without a call", self._scheduler.free)
+        status = self._status()
+        yield GaugeMetricFamily("kame_engine_slots", "Calls that fit", status.total)
+        yield GaugeMetricFamily("kame_engine_free_slots", "Slots without a call", status.free)
+        yield GaugeMetricFamily("kame_engine_overloaded", "Whether live calls are refused as late", status.overloaded)
         yield CounterMetricFamily(
             "kame_engine_late_frames", "Live frames that waited over 80 ms", self._scheduler.late_frames
         )

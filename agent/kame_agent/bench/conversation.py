@@ -17,9 +17,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from kame_agent.bench.questions import spoken_questions
 from kame_agent.call import Call, CallOptions
 from kame_agent.events import Event, StateChange, TranscriptUpdate
-from kame_agent.files.reader import read_frames
 from kame_agent.levels import is_quiet
 from kame_agent.local.client import LocalLLM
 from kame_agent.local.cores import usable_cores
@@ -33,27 +33,13 @@ from kame_agent.oracle.setup import call_options, start_oracle
 from kame_agent.process import run_process
 from kame_agent.settings import Settings
 from kame_agent.speakers.host import start_speaker
-from kame_agent.speakers.voice import Voice
 from kame_engine.client import EngineClient
 from kame_engine.errors import KameError
 from kame_engine.frames import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE, Samples, silence
 
-QUESTIONS = (
-    "Could you tell me the capital of Japan?",
-    "How many legs does a spider have?",
-    "Which ocean is the largest on Earth?",
-    "What do you call water when it is frozen?",
-    "Who wrote the play about Romeo and Juliet?",
-    "How many hours are there in a day?",
-    "Which season comes after winter?",
-    "What is the highest mountain in the world?",
-    "How many sides does a triangle have?",
-)
 PATIENCE_SECONDS = 60
 BREATH_SECONDS = 0.5
 """Between an answer's end and the next question."""
-SPEECH_PEAK = 0.03
-"""Speech ends with the last sample that reaches this share of the question's peak."""
 
 Report = dict[str, Any]
 
@@ -154,17 +140,9 @@ def measure(settings: Settings, files: Sequence[Path] = ()) -> Report:
         raise KameError("--conversation measures the CPU voice. Leave out --model, or give --model cpu.")
     settings = settings.model_copy(update={"model": "cpu", "hf_repo": None, "greeting": None, "tools": []})
     report: Report = {}
-    if not run_process(_measure(settings, _questions(settings, files), report)):
+    if not run_process(_measure(settings, spoken_questions(settings, files), report)):
         raise KameError("The benchmark was stopped before its end.")
     return report
-
-
-def _questions(settings: Settings, files: Sequence[Path]) -> list[Samples]:
-    if files:
-        questions = [np.concatenate(list(read_frames(file))) for file in files]
-    else:
-        questions = list(map(Voice(settings.voice, settings.language, lambda progress: None).speak, QUESTIONS))
-    return [audio[: np.flatnonzero(abs(audio) >= SPEECH_PEAK * abs(audio).max())[-1] + 1] for audio in questions]
 
 
 async def _measure(settings: Settings, questions: list[Samples], report: Report) -> None:

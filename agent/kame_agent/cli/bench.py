@@ -28,8 +28,8 @@ Outcome = tuple[dict[str, Any], Callable[[], None]]
 @with_settings(ModelSettings, OracleSettings)
 def bench(
     settings: Settings,
-    files: Annotated[list[Path] | None, typer.Argument(help="Spoken questions, for --conversation.")] = None,
-    calls: Annotated[int, typer.Option(min=1, help="Calls in each step.")] = 1,
+    files: Annotated[list[Path] | None, typer.Argument(help="Spoken questions, for --conversation or --agent.")] = None,
+    calls: Annotated[int, typer.Option(min=1, help="Calls in each step; with --agent, a multiplier.")] = 1,
     against: Annotated[str | None, typer.Option(metavar="moshi", help="Time that package in the same run.")] = None,
     fill: Annotated[str, typer.Option(help="How full the caches are: full, empty, 0.5 or 50%.")] = "full",
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 100,
@@ -39,15 +39,16 @@ def bench(
     logit_error: Annotated[bool, typer.Option("--logit-error", help="Compare lossy modes with float32.")] = False,
     conversation: Annotated[bool, typer.Option("--conversation", help="Time the CPU voice's answers.")] = False,
     transport: Annotated[bool, typer.Option("--transport", help="Time each transport's round trip.")] = False,
+    agent: Annotated[bool, typer.Option("--agent", help="Find the calls that one agent carries.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Measure the engine (on random:small unless told), a conversation or the transports."""
+    """Measure the engine (on random:small unless told), a conversation, the transports or an agent."""
     from kame_agent.logs import configure_logging
 
-    if conversation + transport + logit_error > 1:
-        raise KameError("--conversation, --transport and --logit-error are separate benchmarks. Give one of them.")
-    if files and not conversation:
-        raise KameError(f"Only --conversation takes files. For JSON in a file, write: --json > {files[0]}")
+    if conversation + transport + agent + logit_error > 1:
+        raise KameError("--conversation, --transport, --agent and --logit-error are separate benchmarks. Give one.")
+    if files and not (conversation or agent):
+        raise KameError(f"Only --conversation and --agent take files. For JSON in a file, write: --json > {files[0]}")
     if against not in (None, "moshi"):
         raise KameError(f"There is no peer named {against!r}. Give --against moshi.")
     for path in (plot, profile):
@@ -66,6 +67,11 @@ def bench(
 
         report = transports.measure(settings)
         show = partial(transports.show, report)
+    elif agent:
+        from kame_agent.bench import agent as host
+
+        report = host.measure(settings, files or [], calls)
+        show = partial(host.show, report)
     elif settings.model_name == "cpu":
         raise KameError("The CPU voice has no model to step. Measure it with --conversation.")
     elif settings.model_name == "echo":

@@ -1,6 +1,7 @@
 """Puts each call on the engine with the most room."""
 
 import asyncio
+import logging
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -11,6 +12,8 @@ from kame_agent.fleet.leg import Leg
 from kame_engine.client import EngineClient, OpenCall
 from kame_engine.errors import CallError, KameError
 from kame_engine.protocol import Sampling, Status
+
+log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 2.0
 """How long a new call waits for an engine that says nothing, if no other has room."""
@@ -39,6 +42,8 @@ class EnginePool:
     async def open(self, sampling: Sampling | None = None, live: bool = True) -> AsyncIterator[OpenCall]:
         """Take a slot for the length of the block, or raise `CallError`. A live call moves if its engine is lost."""
         leg = await self._place(sampling, live)
+        if len(self.engines) > 1:
+            log.info("Placed on the engine at %s", leg.engine.url)
         # A recording has no caller to keep, and half of it from a model that missed the rest would be a wrong result.
         moving = MovingCall(leg, partial(self._place, sampling, live)) if live else None
         try:

@@ -48,6 +48,7 @@ class AgentHealth:
             ("kame_agent_oracle_load", "The local models' load; 1 is saturated", lambda: self._oracle_load),
             ("kame_agent_engine_up", "Engines that answer and are ready", lambda: len(ready(self._engines))),
             ("kame_agent_free_slots", "The engines' free slots", lambda: free_slots(self._engines)),
+            ("kame_agent_step_seconds", "The slowest engine's recent step time", self._slowest_step),
         ):
             Gauge(name, meaning, registry=self.registry).set_function(read)
 
@@ -107,6 +108,9 @@ class AgentHealth:
         app.router.add_get("/readyz", self._readiness)
         app.router.add_get("/metrics", self._scrape)
         return app
+
+    def _slowest_step(self) -> float:
+        return max((status.step_seconds for status in ready(self._engines)), default=0)
 
     def _running(self) -> set[str]:
         return {each.job.id for each in self.server.active_jobs} if self.server else set()

@@ -4,28 +4,23 @@ import asyncio
 import os
 import platform
 import shutil
-import sys
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import aiohttp
 from rich.console import Console
 from rich.table import Table
 
+from kame_agent.bench.command import running
 from kame_agent.bench.transport.lines import livekit_line, moshi_line, pcm_line, webrtc_line
 from kame_agent.bench.transport.round_trip import time_line
 from kame_agent.children import start_child
-from kame_agent.livekit_server import HOST, INSTALL, LocalLiveKit, free_port
+from kame_agent.livekit_server import INSTALL, LocalLiveKit
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
 
 VERSION = 1
 TARGET_MS = 120
-START_SECONDS = 120
 LINES = {"livekit": livekit_line, "webrtc": webrtc_line, "moshi": moshi_line, "websocket": pcm_line}
 LABELS = {
     "livekit": "LiveKit",
@@ -60,12 +55,14 @@ async def _compare(tones: int) -> dict[str, dict[str, Any]]:
             await stack.enter_async_context(livekit.serve())
         else:
             results["livekit"] = {"skipped": f"livekit-server is not on PATH. {INSTALL}"}
-        ours = await stack.enter_async_context(_kame_serve(livekit if has_livekit else None))
+        # A named agent stays out of the bare room.
+        flags = ["--model", "echo", "--static", "none", "--agent-name", "kame-bench"]
+        ours = await stack.enter_async_context(running("serve", flags, livekit if has_livekit else None))
         bare = await stack.enter_async_context(start_child("pass-through", f"{__name__}.bare", asdict(livekit)))
         for name, line in LINES.items():
             if name not in results:
                 # At the same time, so that both meet the same machine.
-                pair = await asyncio.gather(time_line(line, ours, tones), time_line(line, bare.url, tones))
+                pair = await asyncio.gather(time_line(line, ours.url, tones), time_line(line, bare.url, tones))
                 results[name] = _side_by_side(*pair)
     return results
 
@@ -78,45 +75,6 @@ def _side_by_side(ours: dict[str, float] | None, bare: dict[str, float] | None) 
             "`kame serve --model echo` returned no tone, though a bare pass-through did. Run it to see why."
         )
     return {"ours": ours, "bare": bare, "added_ms": round(ours["median_ms"] - bare["median_ms"], 1)}
-
-
-@asynccontextmanager
-async def _kame_serve(livekit: LocalLiveKit | None) -> AsyncIterator[str]:
-    """The real command, away from the user's own settings."""
-    port = free_port()
-    url = f"http://{HOST}:{port}"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("KAME_", "LIVEKIT_"))}
-    if livekit:
-        environment.update(
-            LIVEKIT_URL=livekit.url, LIVEKIT_API_KEY=livekit.api_key, LIVEKIT_API_SECRET=livekit.api_secret
-        )
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "kame_agent", "serve", "--model", "echo", "--port", str(port)),
-            *("--static", "none", "--agent-name", "kame-bench"),  # A named agent stays out of the bare room.
-            env=environment,
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-        )
-        try:
-            if not await _becomes_ready(url, process):
-                raise KameError(f"`kame serve` did not start:\n{Path(log.name).read_text(errors='replace')}")
-            yield url
-        finally:
-            with suppress(ProcessLookupError):
-                process.terminate()
-            await process.wait()
-
-
-async def _becomes_ready(url: str, process: asyncio.subprocess.Process) -> bool:
-    deadline = asyncio.get_running_loop().time() + START_SECONDS
-    while process.returncode is None and asyncio.get_running_loop().time() < deadline:
-        with suppress(aiohttp.ClientError):
-            async with aiohttp.request("GET", f"{url}/readyz", raise_for_status=True):
-                return True
-        await asyncio.sleep(0.1)
-    return False
 
 
 def _table(results: dict[str, dict[str, Any]]) -> Table:

@@ -1,0 +1,149 @@
+"""Several agents and engines on a real livekit-server: filling them, killing them, draining them, watching them."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack, ExitStack
+
+import aiohttp
+import psutil
+
+from kame_agent.speakers.cascade import CascadeSpeaker
+from kame_agent.transports.chat import PCM_PROTOCOL
+from kame_engine.client import EngineClient
+from tests.support.audio import seconds_of_tone, tone
+from tests.support.conversation import hum
+from tests.support.fleet import cabled, is_ready, metric_reaches, metrics
+from tests.support.livekit import Caller, start_agent
+from tests.support.openai_server import Answer, OpenAIServer
+from tests.support.processes import start_engine, until, wait_until_gone
+from tests.support.web import refusal, start_serve
+
+
+async def start_together(stack, *starts):
+    return await asyncio.gather(*(asyncio.to_thread(stack.enter_context, start) for start in starts))
+
+
+async def all_hear_their_echo(callers, hertz):
+    async def hears(caller):
+        await caller.say(tone(hertz, 0.7))
+        return seconds_of_tone(caller.audio, hertz) > 0.3
+
+    await asyncio.gather(*(until(lambda caller=caller: hears(caller)) for caller in callers))
+    assert not any("kame.error" in caller.attributes for caller in callers)
+
+
+async def free_slots(engines):
+    return [(await EngineClient(engine.url).status()).free for engine in engines]
+
+
+def terminate_group(running):
+    """As systemd does. Return the processes."""
+    family = [psutil.Process(running.process.pid), *running.descendants()]
+    for process in family:
+        process.terminate()
+    return family
+
+
+async def test_two_agents_and_two_engines_fill_up_and_survive_the_death_of_one_of_each(livekit):
+    with ExitStack() as servers:
+        engines = await start_together(servers, *(start_engine("--model", "echo", "--max-calls", 2) for _ in range(2)))
+        first, second = (engine.url for engine in engines)
+        flags = ("--agent-name", "fleet", "--max-rooms", 2)
+        doomed, survivor = await start_together(
+            servers,
+            start_agent(livekit, f"{first},{second}", *flags),
+            start_agent(livekit, first, "--engine", second, *flags),
+        )
+        async with AsyncExitStack() as rooms:
+            joining = (rooms.enter_async_context(Caller.join(livekit, agent_name="fleet")) for _ in range(4))
+            callers = await asyncio.gather(*joining)
+            await asyncio.gather(*(caller.answered() for caller in callers))
+            assert await free_slots(engines) == [0, 0]
+            async with Caller.join(livekit, agent_name="fleet") as late:
+                await until(lambda: late.attributes.get("kame.error") == "full" and not late.room.remote_participants)
+            assert (doomed.log + survivor.log).count("Leaving room") == 1
+
+            family = doomed.descendants()
+            doomed.process.kill()
+            await asyncio.to_thread(wait_until_gone, family)
+            free = await free_slots(engines)
+            assert sum(free) == 2
+            callers = [caller for caller in callers if caller.room.name in survivor.log]
+            assert len(callers) == 2
+            await all_hear_their_echo(callers, 400)
+
+            engines[free.index(min(free))].process.kill()
+            await metric_reaches(survivor.url, "kame_failover_seconds_count", 2 - min(free))
+            await all_hear_their_echo(callers, 800)
+
+            family = terminate_group(survivor)
+            await until(lambda: is_ready(survivor.url, "draining"))
+            async with Caller.join(livekit, agent_name="fleet") as late:
+                await all_hear_their_echo(callers, 1200)
+                assert late.agent is None
+        assert await asyncio.to_thread(survivor.process.wait, 60) == 0
+        wait_until_gone(family)
+        assert "Traceback" not in survivor.log
+
+
+async def test_an_agent_counts_and_logs_its_calls_but_not_their_words_and_refuses_past_its_own_limit(livekit):
+    question, answer, greeting = "Is my code zebra?", "It is giraffe.", "Hello, okapi."
+    async with OpenAIServer.start(lambda body: Answer(answer)) as llm, cabled(CascadeSpeaker(hum)) as engine:
+        flags = ("--agent-name", "watched", "--log-format", "json", "--max-rooms", 1, "--greeting", greeting)
+        oracle = ("--stt", "none", "--llm-base-url", llm.url, "--no-end-call")
+        # The first address is of an engine that is down.
+        starting = start_agent(livekit, f"{engine.url}/down", "--engine", engine.url, *flags, *oracle)
+        with ExitStack() as servers:
+            (agent,) = await start_together(servers, starting)
+            agent.url = agent.url.rstrip('"}')
+            async with Caller.join(livekit, agent_name="watched") as caller:
+                await until(lambda: caller.said() == greeting)
+                engine.cut()
+                engine.mend()
+                await caller.room.local_participant.send_text(question, topic="lk.chat")
+                await until(lambda: caller.said() == f"{greeting} {answer}")
+                assert (await metrics(agent.url))["kame_agent_active_calls"] == 1
+                async with Caller.join(livekit, agent_name="watched") as late:
+                    await until(lambda: late.attributes.get("kame.error") == "full")
+                assert await engine.calls() == 1
+            await metric_reaches(agent.url, "kame_agent_calls_total hung_up", 1)
+            counted, log = await metrics(agent.url), agent.log
+            await asyncio.to_thread(servers.close)
+
+    expected = {
+        "kame_agent_calls_total full": 1,
+        "kame_agent_passed_jobs_total": 1,
+        "kame_agent_active_calls": 0,
+        "kame_agent_engine_up": 1,
+        "kame_llm_requests_total": 1,
+        "kame_prompt_tokens_total": 100,
+        "kame_completion_tokens_total": 10,
+        "kame_oracle_delay_seconds_count": 1,
+        "kame_response_seconds_count": 1,
+        "kame_failover_seconds_count": 1,
+    }
+    assert {name: counted[name] for name in expected} == expected
+    assert counted["kame_frames_total"] > 5 and counted["kame_agent_step_seconds"] > 0
+    lines = [json.loads(line) for line in log.splitlines()]
+    (began,), (moved,) = ([line for line in lines if word in line["message"]] for word in ("began", "Moved"))
+    assert began["call_id"] in began["message"] and moved["call_id"] == began["call_id"]
+    assert began["pid"] != agent.process.pid
+    assert not any(word in log for word in ("zebra", "giraffe", "okapi"))
+
+
+async def test_serve_lets_a_call_finish_when_its_whole_group_is_terminated():
+    with start_serve("--model", "echo", "--max-calls", 2, "--log-format", "json") as serve:
+        async with aiohttp.ClientSession(serve.url) as http:
+            async with http.ws_connect("/api/chat", protocols=[PCM_PROTOCOL]) as socket:
+                await socket.receive()
+                family = terminate_group(serve)
+                await until(lambda: is_ready(serve.url, "stopping"))
+                assert await refusal(http.ws_connect("/api/chat")) == 503
+                await socket.send_bytes(frame := bytes(3_840))
+                while (await socket.receive(60)).data != frame:
+                    assert not socket.closed
+                counted = await metrics(serve.url)
+                assert counted["kame_frames_total"] == counted["kame_engine_frames_total"] == 1
+            assert await asyncio.to_thread(serve.process.wait, 60) == 0
+        wait_until_gone(family)
+        assert len({json.loads(line)["pid"] for line in serve.log.splitlines() if line.startswith("{")}) == 2
