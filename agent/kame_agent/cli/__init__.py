@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kame_agent.cli import agent, bench, call, engine, run, serve, sip, token
+from kame_agent.cli import agent, bench, call, doctor, engine, run, serve, sip, token
 from kame_engine.errors import KameError
 
 app = typer.Typer(
@@ -12,7 +12,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, engine.engine, agent.agent, run.run, call.call, bench.bench, token.token):
+for command in (serve.serve, engine.engine, agent.agent, run.run, call.call, bench.bench, doctor.doctor, token.token):
     app.command()(command)
 app.add_typer(sip.sip, name="sip")
 
