@@ -97,7 +97,7 @@ async def test_an_agent_counts_and_logs_its_calls_but_not_their_words_and_refuse
             (agent,) = await start_together(servers, starting)
             agent.url = agent.url.rstrip('"}')
             async with Caller.join(livekit, agent_name="watched") as caller:
-                await until(lambda: caller.said() == greeting)
+                await until(lambda: caller.said() == greeting and caller.states[-2:] == ["speaking", "listening"])
                 engine.cut()
                 engine.mend()
                 await caller.room.local_participant.send_text(question, topic="lk.chat")
@@ -112,7 +112,7 @@ async def test_an_agent_counts_and_logs_its_calls_but_not_their_words_and_refuse
 
     expected = {
         "kame_agent_calls_total full": 1,
-        "kame_agent_passed_jobs_total": 1,
+        "kame_agent_passed_jobs_total": 2,
         "kame_agent_active_calls": 0,
         "kame_agent_engine_up": 1,
         "kame_llm_requests_total": 1,

@@ -74,11 +74,12 @@ async def test_an_agent_outlives_its_engine_and_its_server_and_nothing_outlives_
 
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT], ids=["terminate", "interrupt"])
 async def test_a_stopped_agent_leaves_its_rooms_cleanly(livekit, engine, signal_number):
-    with start_agent(livekit, engine.url, env=TOKEN) as agent:
+    with start_agent(livekit, engine.url, "--drain-seconds", 0.5, env=TOKEN) as agent:
         async with Caller.join(livekit) as caller:
             await caller.answered()
             children = agent.descendants()
             agent.process.send_signal(signal_number)
             await until(lambda: not caller.agent_present and agent.process.poll() is not None, timeout=30)
             wait_until_gone(children)
+        assert caller.attributes["kame.error"] == "stopped"
         assert "Traceback" not in agent.log and " ended" in agent.log

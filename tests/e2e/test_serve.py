@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import ssl
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 import jwt
@@ -120,9 +120,17 @@ async def test_a_client_cannot_choose_its_room_identity_or_agent(livekit, allowe
     assert (dispatch["agentName"], json.loads(dispatch["metadata"])) == ("desk", metadata)
 
 
-async def test_a_room_counts_as_a_clients_call_and_ends_at_the_time_limit(livekit, monkeypatch):
+async def test_a_room_counts_as_a_clients_call_until_they_leave_it(livekit, monkeypatch):
+    seen, is_in_room = asyncio.Event(), rooms._is_in_room
+
+    async def noting(*arguments):
+        if present := await is_in_room(*arguments):
+            seen.set()
+        return present
+
+    monkeypatch.setattr(rooms, "_is_in_room", noting)
     monkeypatch.setattr(rooms, "POLL_SECONDS", 0.1)
-    async with with_livekit(livekit, Talker(slots=1), max_calls_per_client=1, max_call_seconds=3) as site:
+    async with with_livekit(livekit, Talker(slots=1), max_calls_per_client=1) as site:
 
         async def ask():
             return (await site.http.post("/api/token")).status
@@ -135,9 +143,9 @@ async def test_a_room_counts_as_a_clients_call_and_ends_at_the_time_limit(liveki
             assert await ask() == 503
         grant = await until(granted)
         assert await ask() == 429
-        with suppress(rtc.ConnectError):  # On a busy machine, the limit can come while it still connects.
-            async with joined(grant["server_url"], grant["participant_token"]) as room:
-                await until(lambda: not room.isconnected())
+        async with joined(grant["server_url"], grant["participant_token"]):
+            await asyncio.wait_for(seen.wait(), 60)
+            assert await ask() == 429
         await until(granted)
 
 

@@ -18,7 +18,7 @@ from kame_agent.logs import label_records
 from kame_agent.phone.options import PhoneOptions, phone_options
 from kame_agent.process import Drain
 from kame_agent.settings import Settings
-from kame_agent.worker.admission import Admission, NoSlots, must_refuse
+from kame_agent.worker.admission import Admission, NoSlots, must_refuse, was_replaced
 from kame_agent.worker.health import AgentHealth
 from kame_agent.worker.job import end_job, prepare_process, start_job
 from kame_agent.worker.reports import ReportedSlots, receiving
@@ -53,7 +53,7 @@ async def run_agent(
     server.rtc_session(
         partial(_enter_job, engines, options, await phone_options(settings, options), settings.allow_hints),
         agent_name=settings.agent_name or "",
-        on_request=Admission(access, engines, health).consider,
+        on_request=Admission(access, health).consider,
         on_session_end=end_job,
     )
     server.on("worker_registered", registered)
@@ -77,6 +77,9 @@ async def _enter_job(
     slots = ReportedSlots(NoSlots() if must_refuse(job) else engines, job.job.id)
     job.add_shutdown_callback(slots.aclose)
     await start_job(slots, options, phone, allow_hints, job)
+    if await was_replaced(phone.access, job.job):
+        await job.room.disconnect()
+        job.shutdown("another job has the room")
 
 
 def _build_server(access: LiveKitAccess, options: CallOptions, load: Callable[[], float]) -> AgentServer:

@@ -1,21 +1,21 @@
 """Which of LiveKit's offers an agent takes.
 
-An agent without room passes an offer on, but LiveKit tells nobody when every agent has done so. So the room is then
-dispatched again, and an agent never passes the same room twice: it joins, if only to say that it is full.
+An agent without room passes an offer on, but LiveKit tells nobody when every agent has done so. The room is then
+dispatched again. In that round an agent passes only if it is saturated itself, since its view of the engines may be
+stale. In the third it joins, if only to say that it is full.
 """
 
 import asyncio
 import logging
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from livekit import api
 from livekit.agents import JobContext, JobRequest
 from livekit.protocol.agent import Job
 
-from kame_agent.fleet.pool import EnginePool, free_slots
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.transports.livekit import STATE_ATTRIBUTE
 from kame_agent.worker.health import AgentHealth
@@ -25,24 +25,25 @@ from kame_engine.protocol import Sampling
 
 log = logging.getLogger(__name__)
 
-SURVEY_SECONDS = 0.3
 OTHERS_SECONDS = 0.4
 """How long the other agents get to take an offer."""
-REMEMBERED_ROOMS = 1_024
+REMEMBERED_OFFERS = 1_024
+_API_FAULTS = (api.TwirpError, aiohttp.ClientError, OSError)
+_REPLACES = "kame.replaces"
 _ONLY_TO_REFUSE = "-full"
 """Ends the identity of a job that must turn its caller away."""
 
 
 class Admission:
-    def __init__(self, access: LiveKitAccess, engines: EnginePool, health: AgentHealth) -> None:
+    def __init__(self, access: LiveKitAccess, health: AgentHealth) -> None:
         self._access = access
-        self._engines = engines
         self._health = health
-        self._passed: deque[str] = deque(maxlen=REMEMBERED_ROOMS)
+        self._passed: deque[str] = deque(maxlen=REMEMBERED_OFFERS)
 
     async def consider(self, request: JobRequest) -> None:
         job, health = request.job, self._health
-        if job.room.sid not in self._passed and not await self._has_room():
+        passes = self._passed.count(job.room.sid)
+        if (passes < 2 and health.saturated) or (passes < 1 and health.spare_slots() < 1):
             self._passed.append(job.room.sid)
             health.passed.inc()
             await request.reject(terminate=False)
@@ -55,12 +56,6 @@ class Admission:
             health.expect(job.id)
         health.jobs.inc()
         await request.accept(name="KAME", identity=identity, attributes={STATE_ATTRIBUTE: "initializing"})
-
-    async def _has_room(self) -> bool:
-        """A burst's jobs are accepted before the first has its slot, so each counts against the free ones."""
-        coming = self._health.coming()
-        free = free_slots(await self._engines.survey(SURVEY_SECONDS))
-        return not self._health.saturated and free > len(coming | self._health.coming())
 
     async def _see_it_answered(self, job: Job) -> None:
         await asyncio.sleep(OTHERS_SECONDS)
@@ -75,12 +70,22 @@ class Admission:
                             room=job.room.name,
                             agent_name=dispatch.agent_name,
                             metadata=dispatch.metadata,
-                            attributes=dispatch.attributes,
+                            attributes={**dispatch.attributes, _REPLACES: dispatch.id},
                         )
                     )
-        except (api.TwirpError, aiohttp.ClientError, OSError) as error:
+        except _API_FAULTS as error:
             if getattr(error, "status", None) != 404:
                 log.warning("Room %r may be left without an agent: %s", job.room.name, error)
+
+
+async def was_replaced(access: LiveKitAccess, job: Job) -> bool:
+    """Whether this agent took so long over the offer that another had the room dispatched again."""
+    with suppress(*_API_FAULTS):
+        async with access.api() as livekit:
+            dispatches = await livekit.agent_dispatch.list_dispatch(job.room.name)
+        if all(each.id != job.dispatch_id for each in dispatches):
+            return any(_REPLACES in each.attributes for each in dispatches)
+    return False
 
 
 def must_refuse(job: JobContext) -> bool:

@@ -35,6 +35,7 @@ class AgentHealth:
         self._engines: Survey = {}
         self._oracle_load = 0.0
         self._accepted: dict[str, float] = {}
+        self._unsurveyed: set[str] = set()
         self._admitted: set[str] = set()
         self._seated: set[str] = set()
         self.registry = CollectorRegistry()
@@ -65,12 +66,14 @@ class AgentHealth:
 
     def expect(self, job: str) -> None:
         """Count a job from its acceptance, since its process may take seconds to start."""
-        self._accepted = {each: self._accepted[each] for each in self.coming()} | {job: time.monotonic()}
+        self._accepted = {each: self._accepted[each] for each in self._coming()} | {job: time.monotonic()}
+        self._unsurveyed.add(job)
         self._admitted = self._rooms()
         self._seated &= self._running()
 
-    def coming(self) -> set[str]:
-        return {job for job, since in self._accepted.copy().items() if time.monotonic() - since < COMING_SECONDS}
+    def spare_slots(self) -> int:
+        """A burst's jobs are accepted before the first has its slot, so each counts until a survey has seen it."""
+        return free_slots(self._engines) - len(self._unsurveyed)
 
     def take(self, report: Report) -> None:
         self._accepted.pop(report.job, None)
@@ -115,16 +118,21 @@ class AgentHealth:
     def _running(self) -> set[str]:
         return {each.job.id for each in self.server.active_jobs} if self.server else set()
 
+    def _coming(self) -> set[str]:
+        return {job for job, since in self._accepted.copy().items() if time.monotonic() - since < COMING_SECONDS}
+
     def _rooms(self) -> set[str]:
         """A job that is killed reports nothing, so only those that still run are believed."""
-        return (self._admitted & self._running()) | self.coming()
+        return (self._admitted & self._running()) | self._coming()
 
     def _own_load(self) -> float:
         return max(self._oracle_load, len(self._rooms()) / self._max_rooms if self._max_rooms else 0)
 
     async def _follow_engines(self, engines: EnginePool) -> NoReturn:
         while True:
+            settled = self._unsurveyed - self._coming()
             before, self._engines = self._engines, await engines.survey()
+            self._unsurveyed -= settled
             for engine, answer in self._engines.items():
                 was_down = isinstance(before.get(engine), CallError)
                 if isinstance(answer, CallError) and not was_down:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 import numpy as np
+from livekit import api, rtc
 
 from kame_agent.levels import to_pcm16
 from kame_agent.livekit_server import LocalLiveKit
 from kame_engine.frames import SAMPLE_RATE, Samples
-from livekit import api, rtc
 
 TURN_SECONDS = 10
 CHUNK_SAMPLES = SAMPLE_RATE // 2
