@@ -1,6 +1,7 @@
 """`kame sip setup`, against a real livekit-server with a real Redis."""
 
 import pytest
+from livekit import api
 
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.livekit_server import LocalLiveKit
@@ -8,7 +9,6 @@ from kame_agent.phone.outbound import NotAnswered, Order, Outcome, place_call
 from kame_agent.phone.trunks import set_up
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
-from livekit import api
 from tests.support.livekit import livekit_variables, start_livekit, start_redis
 from tests.support.processes import run_kame
 

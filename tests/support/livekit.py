@@ -9,11 +9,11 @@ import uuid
 from contextlib import asynccontextmanager, contextmanager
 
 import numpy as np
+from livekit import api, rtc
 
 from kame_agent.levels import from_pcm16, to_pcm16
 from kame_agent.livekit_server import LocalLiveKit, free_port
 from kame_engine.frames import SAMPLE_RATE
-from livekit import api, rtc
 from tests.support import missing
 from tests.support.processes import PATIENCE_SECONDS, start_kame, start_process, until
 

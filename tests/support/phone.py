@@ -12,11 +12,11 @@ import aiohttp
 import av
 import numpy as np
 from aiohttp import web
+from livekit import api, rtc
 
 from kame_agent.levels import from_pcm16, to_pcm16
 from kame_engine.frames import SAMPLE_RATE
 from kame_engine.serving.network import listening
-from livekit import api, rtc
 from tests.support.livekit import Caller
 from tests.support.processes import until
 
@@ -46,8 +46,9 @@ def resampled(pcm, rate, new_rate):
 class Phone(Caller):
     """Its `audio` is at 8 kHz, and only what came while the line was active."""
 
-    def __init__(self, number):
+    def __init__(self, number, room_name):
         super().__init__()
+        self.room_name = room_name
         self.number = number
         self.active = False
         self.states_while_ringing = []
@@ -82,7 +83,7 @@ class Phone(Caller):
         token.with_kind("sip").with_attributes({f"sip.{name}": value for name, value in attributes.items()})
         if configuration:
             token.with_room_config(configuration)
-        phone = cls(number)
+        phone = cls(number, room)
         await phone.room.connect(server.url, token.to_jwt(), rtc.RoomOptions(auto_subscribe=False))
         async with phone._present(LINE_RATE):
             yield phone
@@ -150,7 +151,7 @@ class SipService:
         self.phones = {}
         """Every number that was dialled."""
         self.transfers = []
-        """The identity and target of every transfer that was asked for."""
+        """The room and target of every transfer that was asked for."""
         self._server = server
         self._session = session
         self._calls = AsyncExitStack()
@@ -190,7 +191,7 @@ class SipService:
     async def _transfer(self, http):
         request = api.TransferSIPParticipantRequest.FromString(await http.read())
         assert request.transfer_to.startswith(("tel:", "sip:", "sips:"))
-        self.transfers.append((request.participant_identity, request.transfer_to))
+        self.transfers.append((request.room_name, request.transfer_to))
         if (status := int(request.transfer_to[-3:])) != 200:
             return _sip_refusal(status)
         # The service leaves the room once the carrier has taken the call.

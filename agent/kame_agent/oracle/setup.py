@@ -90,6 +90,8 @@ async def start_oracle(
                 config = replace(config, timeout=LOCAL_TIMEOUT)
             if voice:
                 config = replace(config, voice=partial(speak, local["voice"].provider))
+                if settings.notice and not settings.notice_audio:  # The voice remembers it, so no caller waits.
+                    await speak(local["voice"].provider, settings.notice)
         for kind, provider in chosen.items():
             log.info("%s: %s, %s", "Recogniser" if kind == "stt" else "LLM", provider.model, places[kind])
         if llm and chosen["llm"].model == SMALL_LLM:

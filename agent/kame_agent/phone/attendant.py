@@ -13,7 +13,7 @@ from kame_agent.phone.keypad import Keypad
 from kame_agent.phone.line import Line
 from kame_agent.phone.numbers import as_number
 from kame_agent.phone.options import PhoneOptions
-from kame_agent.tools import load_tools
+from kame_agent.tools import Tool, load_tools
 from kame_agent.transports.livekit.audio import TAIL_SECONDS
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,8 @@ class Attendant:
                 "required": ["target"],
             },
         }
-        offered = [function_tool(end_call)] if self._options.may_end_call else []
-        built_in = [*offered, function_tool(transfer_call, raw_schema=schema)] if targets else offered
+        built_in: list[Tool] = [function_tool(end_call)] if self._options.may_end_call else []
+        if targets:
+            built_in.append(function_tool(transfer_call, raw_schema=schema))
         taken = load_tools(options.oracle.tools if options.oracle else ())
         return [tool for tool in built_in if tool.id not in taken]

@@ -23,7 +23,7 @@ DISPATCH_SECONDS = 10
 JOIN_SECONDS = 60
 POLL_SECONDS = 0.1
 RINGING_POLL_SECONDS = 1
-DIAL_MARGIN_SECONDS = 10
+DIAL_MARGIN_SECONDS = 30
 """The ringing is timed from the INVITE, which comes some time after the request."""
 
 
@@ -147,7 +147,7 @@ async def _dial(livekit: api.LiveKitAPI, room: str, trunk_id: str, order: Order)
     except api.TwirpError as error:
         raise _explained(error, order.number) from None
     except TimeoutError:
-        raise NotAnswered(Outcome.NO_ANSWER, f"{order.number} did not answer.") from None
+        raise KameError("LiveKit's SIP service never said how the call went. Check its log.") from None
 
 
 def _explained(error: api.TwirpError, number: str) -> KameError:
