@@ -66,16 +66,16 @@ def judge_speech(take: Take, heard: str | None) -> Finding:
         return Finding("warn", f"It made {sound:.1f} s of sound. With no recogniser to tell speech from noise, listen.")
     if SequenceMatcher(a=written, b=words_of(heard), autojunk=False).ratio() < LEAST_AGREEMENT:
         return Finding("FAIL", f"Its sound is not its words: the recogniser heard {_quote(heard)}. {_WRONG_FILES}")
-    return Finding("ok", f"The recogniser heard {_quote(heard)}.")
+    return Finding("ok", f"The recogniser heard {_quote(heard)}")
 
 
 def judge_hint(take: Take) -> Finding:
     if not take.capabilities.oracle:
         return Finding("warn", "It has no oracle stream, so hints do nothing. For an LLM's answers, use a KAME model.")
     if set(ANSWER) <= set(words_of(take.text)):
-        return Finding("ok", f"It followed the hint: {_quote(take.text)}.")
+        return Finding("ok", f"It followed the hint: {_quote(take.text)}")
     remedy = "Sampling varies, so run this again. If it never does, its oracle stream is untrained."
-    return Finding("FAIL", f"Hinted {_quote(HINT)}, it wrote {_quote(take.text)}. {remedy}")
+    return Finding("FAIL", f"It wrote {_quote(take.text)}, with no {' '.join(ANSWER)}. {remedy}")
 
 
 def judge_pace(frame_seconds: list[float]) -> Finding:

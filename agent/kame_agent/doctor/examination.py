@@ -96,7 +96,7 @@ class Examination:
         async with start_speaker(settings.model_copy(update={"max_calls": 1})) as speaker:
             await speaker.ready()
             take = await audition.record_take(speaker.client, settings.sampling(), job)
-        report.add("Audio", Finding("ok", f"Saved in {take.audio}."))
+        report.add("Audio", Finding("ok", f"Saved in {take.audio}"))
         report.add("Speech", audition.judge_speech(take, await self._words_in(take)))
         report.add("Hint", audition.judge_hint(take))
         if take.frame_seconds:

@@ -1,0 +1,73 @@
+"""Each verdict on a model can pass and can fail."""
+
+import time
+
+import pytest
+
+from kame_agent.doctor import audition, providers
+from kame_agent.doctor.script import HINT, QUESTION
+from kame_agent.files.plan import Job
+from kame_agent.files.reader import measure
+from kame_agent.oracle.config import Provider
+from kame_agent.settings import Settings
+from kame_agent.speakers.echo import EchoSpeaker
+from kame_engine.client import EngineClient
+from kame_engine.protocol import Capabilities, Sampling
+from kame_engine.speaker import Reply
+from tests.support import REFERENCE, models
+from tests.support.agent_session import serve
+from tests.support.engine import load
+from tests.support.processes import only_error, run_kame
+
+DUPLEX = Capabilities("test", "duplex", oracle=True)
+
+
+async def take_of(speaker, folder):
+    async with serve(speaker) as url:
+        return await audition.record_take(EngineClient(url), Sampling(seed=1), Job(QUESTION, folder / "out.wav", None))
+
+
+def test_relay_follows_the_hint_but_its_noise_is_not_speech(tmp_path):
+    models.prepare()
+    flags = ("--device", "cpu", "--llm", "none", "--port", 0)
+    done = run_kame("doctor", "--model", REFERENCE / "relay" / "model", *flags, cwd=tmp_path, timeout=280)
+    assert "Speech" in only_error(done)
+    assert "FAIL  Speech      Its sound is not its words" in done.stdout
+    assert f'ok    Hint        It followed the hint: "{HINT}"' in done.stdout
+    assert "Real time" in done.stdout
+    assert measure(tmp_path / "kame-doctor.wav") > 15
+
+
+async def test_random_weights_do_not_follow_the_hint(tmp_path):
+    take = await take_of(load("random:tiny"), tmp_path)
+    assert take.text
+    assert audition.judge_hint(take).status == "FAIL"
+    assert audition.judge_speech(take, None).status != "ok"
+
+
+async def test_speech_passes_only_if_it_is_what_the_model_wrote():
+    models.prepare()
+    heard = await providers.transcribe(Settings(), Provider("local"), QUESTION)
+    texts = ["What is the name of the new bakery on Market Street?", "I like trains and also the sea.", ""]
+    verdicts = [audition.judge_speech(audition.Take(DUPLEX, QUESTION, text, []), heard).status for text in texts]
+    assert verdicts == ["ok", "FAIL", "FAIL"]
+
+
+async def test_a_speaker_that_is_silent_and_often_late_fails_both(tmp_path):
+    class Sluggard(EchoSpeaker):
+        steps = 0
+
+        def step(self, batch):
+            self.steps += 1
+            time.sleep(0.1 * (self.steps % 12 == 0))
+            return [Reply(None if reply.audio is None else 0 * reply.audio) for reply in super().step(batch)]
+
+    take = await take_of(Sluggard(1), tmp_path)
+    assert audition.judge_speech(take, "").text.startswith("It stayed silent.")
+    assert audition.judge_pace(take.frame_seconds).status == "FAIL"
+    assert audition.judge_hint(take).status == "warn"
+
+
+@pytest.mark.parametrize(("seconds", "status"), [([0.07] * 99 + [0.2], "ok"), ([0.07] * 99 + [5], "FAIL")])
+def test_one_late_frame_is_forgiven_unless_it_is_never_made_up(seconds, status):
+    assert audition.judge_pace(seconds).status == status
