@@ -167,15 +167,17 @@ async def test_a_handoff_keeps_the_call_and_changes_what_the_llm_reads():
             self.session.generate_reply(instructions="Billing here.")
 
     @function_tool
-    async def transfer() -> Agent:
-        return Billing(instructions="You do billing.", tools=[refund])
+    async def transfer(context: RunContext) -> Agent:
+        so_far = context.session.current_agent.chat_ctx.copy(exclude_function_call=True)
+        return Billing(instructions="You do billing.", chat_ctx=so_far, tools=[refund])
 
     async with talk_to(Agent(instructions="You greet.", tools=[transfer]), obey) as (session, server):
         session.generate_reply(user_input="!transfer")
         await hears(session, "Billing here.")
     _, billing = server.requests
     assert billing["messages"][0]["content"].startswith("You do billing.")
-    assert (conversation(billing), tool_names(billing)) == ([("system", "Billing here.")], ["refund"])
+    assert conversation(billing) == [("user", "!transfer"), ("system", "Billing here.")]
+    assert tool_names(billing) == ["refund"]
     assert len([each for each in session.metrics if getattr(each, "acquire_time", 0)]) == 1
 
 
@@ -199,6 +201,39 @@ async def test_a_tool_may_hold_a_conversation_of_its_own_before_it_returns():
         session.generate_reply(user_input='!record {"name": "Ada"}')
         await hears(session, "Registered Ada.")
     assert said(session) == "One moment. Your name? Registered Ada."
+
+
+async def test_a_tools_progress_and_its_later_result_both_reach_the_caller():
+    finish = asyncio.Event()
+
+    @function_tool
+    async def bake(context: RunContext) -> str:
+        await context.update("Kneading.")
+        await finish.wait()
+        return "Baked."
+
+    def script(body):
+        results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
+        return Answer("Baked." if "Baked." in results[-1] else "Kneading.") if results else obey(body)
+
+    async with talk_to(Agent(instructions="", tools=[bake]), script) as (session, _):
+        session.generate_reply(user_input="!bake")
+        await hears(session, "Kneading.")
+        finish.set()
+        await hears(session, "Baked.")
+
+
+async def test_the_frameworks_own_test_runner_sees_a_tool_and_its_answer_with_no_audio_attached():
+    @function_tool
+    async def hours() -> str:
+        return "Open at five."
+
+    async with talk_to(Agent(instructions="", tools=[hours]), obey) as (session, _):
+        session.input.audio = session.output.audio = None
+        result = await session.run(user_input="!hours")
+        result.expect.next_event().is_function_call(name="hours")
+        result.expect.next_event().is_function_call_output(output="Open at five.")
+        await hears(session, "Open at five.")
 
 
 async def test_the_caller_is_heard_at_any_rate_while_the_model_first_speaks(caplog):

@@ -34,8 +34,9 @@ class Briefing:
 
     def replace(self, items: Iterable[llm.ChatItem]) -> None:
         self._oracle.history.clear()
-        self._facts, self._unanswered = [], None
+        self._facts = []
         self._add(items)
+        self._unanswered = None  # The oracle may have answered that very turn, for the agent before.
 
     def extend(self, items: Iterable[llm.ChatItem]) -> None:
         self._add([item for item in items if _identity(item) not in self._known and not _was_spoken(item)])

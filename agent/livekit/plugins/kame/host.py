@@ -11,19 +11,19 @@ log = logging.getLogger(__name__)
 
 
 class Host:
-    def __init__(self, session: AgentSession[Any], take_result: Callable[[llm.FunctionCallOutput], None]) -> None:
+    def __init__(self, session: AgentSession[Any], take_item: Callable[[llm.ChatItem], None]) -> None:
         self._session = session
-        self._take_result = take_result
+        self._take_item = take_item
         session.on("speech_created", self._watch)
         self._end_warm_up()
         self._check_room()
 
     @classmethod
-    def find(cls, duplex: object, take_result: Callable[[llm.FunctionCallOutput], None]) -> "Host | None":
-        """`take_result` gets each tool's result at once. The framework would hold it until the model fell silent."""
+    def find(cls, duplex: object, take_item: Callable[[llm.ChatItem], None]) -> "Host | None":
+        """`take_item` sees a tool's result at once, which the framework would hold until the model fell silent."""
         activity = _listener(_listener(duplex, "function_call"), "generation_created")
         if isinstance(session := getattr(activity, "session", None), AgentSession):
-            return cls(session, take_result)
+            return cls(session, take_item)
         log.warning("The AgentSession is out of reach. Give it aec_warmup_duration=None and kame.room_options().")
         return None
 
@@ -37,10 +37,6 @@ class Host:
 
     def _watch(self, event: SpeechCreatedEvent) -> None:
         event.speech_handle._add_item_added_callback(self._take_item)
-
-    def _take_item(self, item: llm.ChatItem) -> None:
-        if item.type == "function_call_output":
-            self._take_result(item)
 
     def _end_warm_up(self) -> None:
         session = self._session

@@ -91,8 +91,7 @@ class DuplexSession(llm.DuplexSession[Never]):
 
     async def _append_items(self, items: list[llm.ChatItem]) -> None:
         for item in items:
-            if item.type == "function_call_output":
-                self._delegation.take(item)
+            self._delegation.take(item)
         self._briefing.extend(items)
 
     async def _update_tools(self, tools: list[llm.Tool]) -> None:
