@@ -1,0 +1,73 @@
+"""The examples, run as their users run them. The relay model says whatever its oracle stream holds."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from kame_agent.levels import is_quiet
+from kame_engine.client import EngineClient
+from tests.support import REFERENCE, SPEECH
+from tests.support.agent_session import serve
+from tests.support.audio import read_audio
+from tests.support.engine import load
+from tests.support.livekit import Caller, livekit_variables
+from tests.support.openai_server import Answer, OpenAIServer
+from tests.support.processes import start_process, until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RELAY = REFERENCE / "relay" / "model"
+
+
+def waiter(body):
+    last = body["messages"][-1]
+    if last["role"] == "tool":
+        return Answer(last["content"])
+    if last["role"] == "system":
+        return Answer("Welcome.")
+    return Answer(calls=[("book_table", {"people": 2, "time": "9 pm"})])
+
+
+async def test_the_restaurant_books_a_table_exactly_once_and_says_so(livekit):
+    async with serve(load(RELAY)) as engine, OpenAIServer.start(waiter) as openai:
+        openai.transcribe = lambda: "A table for two at nine."
+        variables = {"KAME_ENGINE": engine, "OPENAI_BASE_URL": openai.url, "OPENAI_API_KEY": "key"}
+        # Without --simulation, a busy machine would refuse the call.
+        command = [
+            sys.executable,
+            "-m",
+            "livekit.agents",
+            "start",
+            EXAMPLES / "restaurant.py",
+            "--dev",
+            "--simulation",
+        ]
+        with start_process(command, livekit_variables(livekit) | variables) as agent:
+            await until(lambda: "registered worker" in agent.log, timeout=120)
+            async with Caller.join(livekit) as caller:
+
+                def transcript():
+                    return ["".join(each["chunks"]) for each in caller.streams if each["sender"] == caller.agent]
+
+                await until(lambda: "Welcome." in transcript(), timeout=120)
+                await caller.say(read_audio(SPEECH / "01.wav"))
+                await until(lambda: "A table for 2 at 9 pm. Shall I book it?" in transcript())
+                assert "Booked a table" not in agent.log
+                await caller.room.local_participant.send_text("Yes, please.", topic="lk.chat")
+                await until(lambda: "Booked for 9 pm." in transcript())
+
+            async def slot_is_free():
+                return (await EngineClient(engine).status()).free
+
+            await until(slot_is_free)
+            log = agent.log
+    assert log.count("Booked a table for 2 at 9 pm") == 1
+    assert "room_options" not in log and "Traceback" not in log
+    assert any(each["sender"] == "caller" and "for two at nine" in "".join(each["chunks"]) for each in caller.streams)
+    assert not is_quiet(caller.audio)
+    assert "Olive Tree" in openai.requests[-1]["messages"][0]["content"]
+
+
+def test_the_engine_runs_as_a_library(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["engine_library.py", str(RELAY)])
+    runpy.run_path(str(EXAMPLES / "engine_library.py"), run_name="__main__")
+    assert capsys.readouterr().out == "25 frames of 80 ms, saying 'Hello there.'\n"
