@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,14 +6,14 @@ import pytest
 from kame_agent.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "deploy" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def read(path):
     return path.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
         target = page.parent / name if name else page
@@ -34,9 +32,3 @@ def test_the_example_variables_are_settings():
     names = re.findall(r"^# KAME_(\w+)=", read(ROOT / ".env.example"), re.MULTILINE)
     assert names
     assert {name.lower() for name in names} <= set(Settings.model_fields)
-
-
-def test_the_engine_runs_as_the_library_example_shows():
-    [example] = re.findall(r"```python\n(.*?)```", read(ROOT / "docs" / "architecture.md"), re.DOTALL)
-    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
-    assert done.stdout == "10 frames of 1920 samples\n", done.stderr

@@ -29,6 +29,7 @@ def test_the_engine_imports_nothing_of_the_agent():
     [
         ("kame_engine.client", {"torch"}),
         ("kame_agent.worker, kame_agent.oracle.tandem, kame_agent.files.batch", {"torch"}),
+        ("livekit.plugins.kame, kame_agent.doctor.examination", {"torch"}),
         ("kame_agent.serve, kame_agent.standalone", {"torch", "livekit.agents"}),
         ("kame_agent.cli", {"torch", "numpy", "aiohttp", "av", "livekit.api", "livekit.rtc"}),
     ],
