@@ -18,7 +18,6 @@ export interface Info {
   ice_servers: RTCIceServer[];
   caller_options: "all" | "sampling" | "none";
   max_instructions_chars: number;
-  max_call_seconds: number;
 }
 
 const INFO_TIMEOUT_MS = 15_000;

@@ -13,7 +13,7 @@ export const loadLiveKit = () => import("livekit-client");
 export class LiveKitLink implements Link {
   private room?: Room;
   private voice?: RemoteTrack;
-  private answeredAt?: number;
+  private answered = false;
   private patience?: number;
   private readonly stats = new RtcStats();
 
@@ -41,7 +41,7 @@ export class LiveKitLink implements Link {
     await room.localParticipant.publishTrack(sound.microphone, { source: Track.Source.Microphone, dtx: false });
     this.context.connected();
     for (const agent of room.remoteParticipants.values()) this.follow(agent.attributes);
-    if (!this.answeredAt) this.patience = setTimeout(() => emit({ type: "error", code: "no_agent" }), AGENT_MS);
+    if (!this.answered) this.patience = setTimeout(() => emit({ type: "error", code: "no_agent" }), AGENT_MS);
   }
 
   say(text: string) {
@@ -68,18 +68,15 @@ export class LiveKitLink implements Link {
     const { "kame.error": code, "lk.agent.state": state = "" } = attributes;
     if (code) return this.context.emit({ type: "error", code });
     if (!STATES.includes(state)) return;
-    if (!this.answeredAt) {
-      this.answeredAt = performance.now();
+    if (!this.answered) {
+      this.answered = true;
       clearTimeout(this.patience);
       this.context.emit({ type: "ready", delay_frames: 0 });
     }
     this.context.emit({ type: "state", state: state as AgentState });
   }
 
-  /** A room that closes gives no reason of ours, but the time limit can be told by the clock. */
   private end() {
-    const limit = 1000 * this.context.info.max_call_seconds - AGENT_MS;
-    const overdue = this.answeredAt && performance.now() - this.answeredAt >= limit;
-    this.context.emit({ type: "error", code: overdue ? "time_limit" : "lost" });
+    this.context.emit({ type: "error", code: "lost" });
   }
 }
