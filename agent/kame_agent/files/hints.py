@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kame_agent.text_file import read_text
 from kame_engine.errors import KameError
 from kame_engine.frames import FRAME_SECONDS
 from kame_engine.protocol import MAX_HINT_CHARS
 
-MAX_MEGABYTES = 16
 MAX_SECONDS = 86_400
 EXAMPLE = 'Write one hint a line, like {"time": 1.5, "text": "It is Paris."}'
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -19,7 +19,7 @@ BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
 
 def read_hints(path: Path) -> dict[int, str]:
     """Each hint's text by the frame where it begins. Of two at one frame, the later line replaces the earlier."""
-    text = _read_text(path)
+    text = read_text(path)
     hints = {}
     for position, record in _records(path, text):
         if problem := _problem(record):
@@ -27,20 +27,6 @@ def read_hints(path: Path) -> dict[int, str]:
             raise KameError(f"{path}, line {line}: {problem}. {EXAMPLE}")
         hints[round(_seconds(record["time"]) / FRAME_SECONDS)] = record["text"]
     return hints
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_MEGABYTES * 10**6 + 1)
-    except OSError as error:
-        raise KameError(f"Can't read the hints in {path}: {error.strerror}. Check --hints.") from None
-    if len(data) > MAX_MEGABYTES * 10**6:
-        raise KameError(f"{path} is over the limit of {MAX_MEGABYTES} MB for hints. Check --hints.")
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-    except UnicodeDecodeError:
-        raise KameError(f"{path} is not UTF-8 text. Save it as UTF-8, or check --hints.") from None
 
 
 def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
