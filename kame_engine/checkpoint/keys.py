@@ -1,12 +1,14 @@
 """Strict reading of a JSON configuration: a key is used, known to be harmless, or refused."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kame_engine.errors import KameError
 
 MAX_CONFIG_BYTES = 1 << 20
+_LARGEST = 2**63
 _REQUIRED: Any = object()
 
 
@@ -40,8 +42,11 @@ class Keys:
             if default is _REQUIRED:
                 raise self.invalid(f"{key} is missing")
             return default
+        value = value if kind is str else _as_meant(value)
         if type(value) is not kind and not (kind is float and type(value) is int):
             raise self.invalid(f"{key} must be of type {kind.__name__}, not {json.dumps(value):.60}")
+        if kind is float and not abs(value) < _LARGEST:
+            raise self.invalid(f"{key} must be a finite number, not {value!r:.60}")
         return value
 
     def size(self, key: str, default: Any = _REQUIRED, kind: type = int) -> Any:
@@ -52,16 +57,17 @@ class Keys:
 
     def numbers(self, key: str, default: Any = _REQUIRED) -> Any:
         values = self.take(key, list, default)
-        if values is not None and not all(type(value) is int and 0 <= value < 2**16 for value in values):
+        values = None if values is None else tuple(map(_as_meant, values))
+        if values and not all(type(value) is int and 0 <= value < 2**16 for value in values):
             raise self.invalid(f"{key} must list whole numbers from 0 up")
-        return None if values is None else tuple(values)
+        return values
 
     def section(self, key: str, default: Any = _REQUIRED) -> "Keys":
         return Keys(self.take(key, dict, default), f"{self.origin} ({key})")
 
     def one_of(self, key: str, *supported: Any, default: Any = _REQUIRED) -> Any:
         """`default` is what the published code assumes without the key; unless given, the first supported value."""
-        value = self._left.pop(key, supported[0] if default is _REQUIRED else default)
+        value = _as_meant(self._left.pop(key, supported[0] if default is _REQUIRED else default))
         if value not in supported:
             choices = " or ".join(json.dumps(choice) for choice in supported)
             raise self.unsupported(f"{key} = {json.dumps(value):.60}", f"it runs {key} = {choices}")
@@ -83,3 +89,11 @@ class Keys:
             f"{self.origin} sets {what}, which this engine does not support: {why}. "
             "Use a checkpoint without it, or remove the key if it has no effect."
         )
+
+
+def _as_meant(value: Any) -> Any:
+    """People quote numbers and truth values, and some tools write 12 as 12.0."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = unquoted if isinstance(unquoted := json.loads(value), int | float) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value

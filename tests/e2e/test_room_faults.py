@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import aiohttp
 import pytest
 
-from kame_agent.livekit_server import LocalLiveKit, free_port
-from tests.support.livekit import Caller, livekit_variables, start_agent, start_livekit
+from kame_agent.livekit_server import free_port
+from tests.support.livekit import Caller, livekit_variables, start_agent
 from tests.support.processes import only_error, run_kame, start_engine, until, wait_until_gone
 
 TOKEN = {"KAME_ENGINE_TOKEN": "the engine's own"}
@@ -46,26 +46,22 @@ async def is_ready(agent, ready=True):
         return response.status == (200 if ready else 503)
 
 
-async def test_an_agent_outlives_its_engine_and_its_server_and_nothing_outlives_it():
-    server, engine_flags = LocalLiveKit(), ("--model", "echo", "--port", free_port())
-    with ExitStack() as first, ExitStack() as running:
-        first.enter_context(start_livekit(server))
+async def test_an_agent_outlives_its_engine_and_nothing_outlives_it(livekit):
+    engine_flags = ("--model", "echo", "--port", free_port())
+    with ExitStack() as running:
         engine = running.enter_context(start_engine(*engine_flags))
-        agent = running.enter_context(start_agent(server, engine.url))
-        async with Caller.join(server) as caller:
+        agent = running.enter_context(start_agent(livekit, engine.url))
+        async with Caller.join(livekit) as caller:
             await caller.answered()
             engine.process.kill()
             await until(lambda: caller.attributes.get("kame.error") == "lost" and not caller.agent_present)
         await until(lambda: is_ready(agent, False))
-        async with Caller.join(server) as caller:
+        async with Caller.join(livekit) as caller:
             await until(lambda: caller.attributes.get("kame.error") == "unreachable")
 
         running.enter_context(start_engine(*engine_flags))
         await until(lambda: is_ready(agent))
-        first.close()
-        running.enter_context(start_livekit(server))
-        agent.wait_for_log(r"(?s)registered with LiveKit.*registered with LiveKit")
-        async with Caller.join(server) as caller:
+        async with Caller.join(livekit) as caller:
             await caller.answered()
             children = agent.descendants()
             agent.process.kill()

@@ -2,12 +2,13 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kame_engine import protocol
 from kame_engine.errors import CallError
 from kame_engine.protocol import Capabilities, End, Error, Frame, Hint, HintUsed, Open, Ready, Sampling
+from tests.support.properties import examples
 
 MESSAGES = [
     Open(Sampling(0.5, 0, 10, 0, 2**62), live=False),
@@ -54,7 +55,7 @@ def damaged(draw):
     return json.dumps(record | {draw(st.sampled_from(list(record))): draw(values)})
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
+@examples(500)
 @given(damaged() | st.text() | st.binary())
 def test_anything_decodes_to_a_sound_message_or_is_refused(data):
     try:

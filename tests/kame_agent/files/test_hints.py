@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from kame_agent.files.hints import read_hints
 from kame_engine.errors import KameError
+from tests.support.properties import examples
 
 RECORDS = [{"time": 0.4, "text": "Café\u2028 東京"}, {"time": 3.2, "text": 'He said "yes".'}]
 CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -72,6 +73,7 @@ def test_another_encoding_is_refused_rather_than_misread(read):
         read('{"time": 1, "text": "Café"}'.encode("cp1252"))
 
 
+@examples(100)
 @given(st.integers(0, len(CLEAN)), st.integers(0, 9), st.binary(max_size=9))
 def test_any_damage_gives_hints_or_a_message(read, at, removed, added):
     with suppress(KameError):

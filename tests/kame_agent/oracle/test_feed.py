@@ -3,8 +3,10 @@ from hypothesis import strategies as st
 
 from kame_agent.oracle.feed import HintFeed
 from kame_engine.protocol import Hint
+from tests.support.properties import examples
 
 
+@examples(100)
 @given(st.lists(st.tuples(st.text(min_size=1, max_size=9), st.integers(0, 2), st.booleans()), min_size=1))
 def test_for_any_chunks_delays_and_pauses_the_deltas_add_up_to_the_text(steps):
     feed, text, sent = HintFeed(), "", []

@@ -10,6 +10,7 @@ from kame_agent.speakers.cascade import CascadeSpeaker, next_phrase
 from kame_engine.frames import silence
 from kame_engine.protocol import Hint, HintUsed, Sampling
 from kame_engine.speaker import Begin, Finish, Hear
+from tests.support.properties import examples
 
 SENTENCE = "The capital of France is the city of Paris. Anything else?"
 
@@ -41,6 +42,7 @@ def reports(replies):
     return [used for reply in replies for used in reply.hints_used]
 
 
+@examples(100)
 @given(st.lists(st.text("ab ,.?\u3002", max_size=12), min_size=1, max_size=8))
 def test_any_chunks_are_spoken_whole_and_reported_once(chunks):
     speaker, whole = cascade(), "".join(chunks)

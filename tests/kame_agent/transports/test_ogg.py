@@ -3,7 +3,7 @@ import io
 import av
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kame_agent.transports.ogg import OggOpusReader, OggOpusWriter
@@ -11,6 +11,7 @@ from kame_engine.errors import CallError
 from kame_engine.frames import FRAME_SAMPLES, silence
 from tests.support import SPEECH
 from tests.support.audio import likeness, read_audio, seconds_of_tone, tone
+from tests.support.properties import examples
 
 
 def written(audio):
@@ -53,14 +54,14 @@ def test_each_frame_comes_out_whole_from_its_own_message():
     assert [sum(map(len, reader.read(page))) for page in written(tone(440, 0.8))] == [FRAME_SAMPLES] * 10
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@examples(40)
 @given(st.lists(st.integers(0, len(STREAM)), max_size=30))
 def test_the_stream_may_be_cut_anywhere(cuts):
     edges = [0, *sorted(cuts), len(STREAM)]
     assert np.array_equal(read(*map(STREAM.__getitem__, map(slice, edges, edges[1:]))), read(STREAM))
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@examples(200)
 @given(st.integers(0, len(STREAM) - 1), st.integers(1, 255))
 def test_any_changed_byte_is_refused(index, change):
     broken = bytearray(STREAM)

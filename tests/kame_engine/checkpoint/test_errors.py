@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kame_engine.checkpoint.keys import Keys
@@ -11,6 +11,7 @@ from kame_engine.checkpoint.mimi_config import parse_mimi
 from kame_engine.errors import KameError
 from tests.support import REFERENCE
 from tests.support.engine import copy_model, edit_json, edit_tensors, load
+from tests.support.properties import examples
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_a_truncated_file_is_named(folder, name, keep):
         ({"card": 32}, "its Mimi has 12 of 64"),
         ({"delays": [0, 1]}, "don't agree"),
         ({"num_heads": 5}, "5 heads"),
-        ({"dim": "64"}, "dim must be of type int"),
+        ({"dim": "wide"}, "dim must be of type int"),
         ({"lora_name": None}, "--lora-weight"),
         ({"cross_attention": True}, "cross_attention = true"),
         ({"positional_embedding": "sin"}, "positional_embedding"),
@@ -111,7 +112,7 @@ scalars = st.none() | st.booleans() | st.integers(-2, 40) | st.floats() | st.tex
 
 
 @pytest.mark.parametrize(("name", "parse"), [("config.json", parse_lm), ("mimi_config.json", parse_mimi)])
-@settings(derandomize=True, deadline=None, max_examples=400)
+@examples(400)
 @given(data=st.data())
 def test_any_value_in_any_key_is_read_or_refused_in_words(name, parse, data):
     values = json.loads((REFERENCE / "hibiki" / "model" / name).read_text())

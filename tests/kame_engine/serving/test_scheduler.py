@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -9,6 +8,7 @@ from kame_engine.frames import FRAME_SAMPLES, silence
 from kame_engine.protocol import WINDOW, Hint, Sampling
 from kame_engine.serving.scheduler import MAX_WAITING_HINTS, Scheduler
 from kame_engine.speaker import Begin, Finish, Hear
+from tests.support.properties import examples
 
 SLOTS = 3
 
@@ -86,7 +86,7 @@ class AnyOrder(RuleBasedStateMachine):
 
 
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(derandomize=True, deadline=None, max_examples=100)
+TestAnyOrder.settings = examples(100)
 
 
 def run(scheduler, seats, start, seconds, wait):

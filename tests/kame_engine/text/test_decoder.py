@@ -2,12 +2,13 @@ import io
 
 import pytest
 import sentencepiece
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kame_engine.text.decoder import TextDecoder
 from kame_engine.text.tokenizer import ByteTokenizer, SentencePieces
 from tests.support import REFERENCE
+from tests.support.properties import examples
 
 TOKENIZER = SentencePieces(REFERENCE / "kame" / "model" / "tokenizer.model")
 
@@ -33,7 +34,7 @@ def tokenizer(request, tmp_path_factory):
     return SentencePieces(path)
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@examples(300)
 @given(st.data())
 def test_pieces_add_up_to_the_decoding_of_the_whole(tokenizer, data):
     space = tokenizer.encode("a 東")[-4]

@@ -1,11 +1,12 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kame_engine.protocol import MAX_HINT_CHARS, Hint, HintUsed
 from kame_engine.text.oracle import OracleCursor
 from kame_engine.text.tokenizer import SentencePieces
 from tests.support import REFERENCE
+from tests.support.properties import examples
 
 TOKENIZER = SentencePieces(REFERENCE / "kame" / "model" / "tokenizer.model")
 START, PAD = TOKENIZER.size, 3
@@ -39,7 +40,7 @@ def feed(cursor, frames, *hints):
     return [token for token, _ in steps], [each for _, used in steps for each in used]
 
 
-@settings(derandomize=True, deadline=None, max_examples=400)
+@examples(400)
 @given(texts, st.data())
 def test_any_chunking_and_delay_feeds_the_tokens_of_the_whole_text(text, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=12)))
