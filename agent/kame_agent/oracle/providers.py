@@ -1,9 +1,11 @@
 """Builds the recognisers and LLMs that settings name."""
 
+import asyncio
 import importlib
 import os
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from livekit.agents import llm, stt
 from yarl import URL
@@ -14,10 +16,13 @@ from kame_agent.oracle.config import Provider
 from kame_engine.errors import KameError
 
 _GOOGLE_REGIONS = {"en": "US", "ja": "JP", "ko": "KR", "pt": "BR"}
+_Client = TypeVar("_Client")
 
 
 def plugin(kind: str) -> ModuleType:
     try:
+        if kind == "openai":
+            importlib.import_module("openai.resources")  # Or the first request would, and hold up its call's audio.
         return importlib.import_module(f"livekit.plugins.{kind}")
     except ImportError:
         raise KameError(f"The {kind} provider is an extra. Install it: {install_line(kind)}") from None
@@ -44,6 +49,14 @@ def build_llm(provider: Provider) -> llm.LLM:
         options["_strict_tool_schema"] = False  # Few servers but OpenAI's own take strict schemas.
     model: llm.LLM = plugin(provider.kind).LLM(**options)
     return model
+
+
+async def without_stalling(build: Callable[..., _Client], provider: Provider, *arguments: str) -> _Client:
+    """Each OpenAI client reads the system's certificates, which on the loop would stop every call's audio."""
+    if provider.kind != "openai":
+        return build(provider, *arguments)
+    plugin(provider.kind)  # A plugin must be imported on the main thread.
+    return await asyncio.to_thread(build, provider, *arguments)
 
 
 def destination(provider: Provider) -> str:

@@ -17,7 +17,7 @@ from kame_agent.oracle.feed import HintFeed
 from kame_agent.oracle.history import History
 from kame_agent.oracle.listener import Listener, Turn
 from kame_agent.oracle.prompt import system_prompt
-from kame_agent.oracle.providers import build_llm, build_stt, plugin
+from kame_agent.oracle.providers import build_llm, build_stt, plugin, without_stalling
 from kame_agent.oracle.toolbox import Status, Toolbox
 from kame_agent.tools import load_tools
 from kame_agent.transcript import new_segment_id
@@ -107,9 +107,10 @@ class Tandem:
             await stack.enter_async_context(utils.http_context.open())
             recogniser, model = config.stt, config.llm if call.speaker.oracle else None
             if isinstance(recogniser, Provider):
-                recogniser = await stack.enter_async_context(build_stt(recogniser, config.language))
+                recogniser = await without_stalling(build_stt, recogniser, config.language)
+                await stack.enter_async_context(recogniser)
             if isinstance(model, Provider):
-                model = await stack.enter_async_context(build_llm(model))
+                model = await stack.enter_async_context(await without_stalling(build_llm, model))
             tandem = cls(config, recogniser, model, call)
             stack.callback(tandem._stop_reading)
             stack.push_async_callback(tandem.toolbox.aclose)
