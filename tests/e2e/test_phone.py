@@ -97,14 +97,8 @@ async def site(_models):
         scripted = ("--stt", "none", "--llm-base-url", site.llm.url)
         targets = ("--transfer-to", "sales=+15105550200", "--transfer-to", "nobody=+15105550486")
         limits = ("--silence-seconds", 1.5, "--max-call-seconds", 12, "--fallback-to", "+15105551200")
-        site.local, site.desk, site.line = await asyncio.gather(
-            agent(
-                "local",
-                site.voice,
-                *patient,
-                "--greeting",
-                GREETING,
-            ),
+        site.local = await agent("local", site.voice, *patient, "--greeting", GREETING)
+        site.desk, site.line = await asyncio.gather(
             agent("desk", site.voice, *patient, *scripted, *targets),
             agent("line", site.echo, *limits, "--notice", NOTICE, "--drain-seconds", 0),
         )

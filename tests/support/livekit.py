@@ -56,7 +56,7 @@ def livekit_variables(server):
 def start_agent(server, engine_url, *arguments, env=None):
     """A `kame agent` that has registered, with the address of its health routes in `url`."""
     with start_kame("agent", "--engine", engine_url, *arguments, env=livekit_variables(server) | (env or {})) as agent:
-        agent.url = agent.wait_for_log(r"are at (http://\S+)\n")[1]
+        agent.url = agent.wait_for_log(r"are at (http://[\d.]+:\d+)\D")[1]
         agent.wait_for_log("registered with LiveKit")
         yield agent
 

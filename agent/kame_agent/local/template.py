@@ -46,6 +46,6 @@ def parse_tool_calls(text: str) -> list[Message]:
         try:
             call = json.loads(body)
             calls.append({"name": str(call["name"]), "arguments": json.dumps(call.get("arguments", {}))})
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             continue
     return calls
