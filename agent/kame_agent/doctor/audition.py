@@ -10,6 +10,7 @@ import numpy as np
 from kame_agent.call import Call, CallOptions
 from kame_agent.doctor.findings import Finding
 from kame_agent.doctor.script import ANSWER, HINT, QUESTION
+from kame_agent.files.display import ProgressBar
 from kame_agent.files.plan import Job
 from kame_agent.files.reader import measure, read_frames
 from kame_agent.files.results import Results
@@ -43,14 +44,20 @@ class Take:
 
 async def record_take(engine: EngineClient, sampling: Sampling, job: Job) -> Take:
     assert job.output
-    hint_frame = round((LEAD_IN_SECONDS + measure(QUESTION) - HINT_LEAD_SECONDS) / FRAME_SECONDS)
+    question_seconds = measure(QUESTION)
+    hint_frame = round((LEAD_IN_SECONDS + question_seconds - HINT_LEAD_SECONDS) / FRAME_SECONDS)
     script, times = Script({hint_frame: HINT}, LEAD_IN_SECONDS, TAIL_SECONDS), []
-    with Results.open(job) as results:
+
+    def on_frame() -> None:
+        times.append(time.monotonic())
+        bar.advance(job)
+
+    # A model that is far too slow takes minutes over this.
+    with Results.open(job) as results, ProgressBar.show({job: question_seconds + script.usual_padding}) as bar:
         async with Call.open(engine, CallOptions(sampling)) as call:
             paced = call.capabilities.kind == "cascade"
-            await call.run(
-                FileTransport(QUESTION, script, call, results, paced, lambda: times.append(time.monotonic()))
-            )
+            await call.run(FileTransport(QUESTION, script, call, results, paced, on_frame))
+        bar.finish(job)
     text = "".join(segment.text for segment in results.segments).strip()
     return Take(call.capabilities, job.output, text, [] if paced else np.diff(times).tolist())
 

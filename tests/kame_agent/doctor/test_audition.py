@@ -1,5 +1,6 @@
 """Each verdict on a model can pass and can fail."""
 
+import asyncio
 import time
 
 import pytest
@@ -17,6 +18,7 @@ from kame_engine.speaker import Reply
 from tests.support import REFERENCE, models
 from tests.support.agent_session import serve
 from tests.support.engine import load
+from tests.support.openai_server import OpenAIServer
 from tests.support.processes import only_error, run_kame
 
 DUPLEX = Capabilities("test", "duplex", oracle=True)
@@ -27,10 +29,11 @@ async def take_of(speaker, folder):
         return await audition.record_take(EngineClient(url), Sampling(seed=1), Job(QUESTION, folder / "out.wav", None))
 
 
-def test_relay_follows_the_hint_but_its_noise_is_not_speech(tmp_path):
-    models.prepare()
-    flags = ("--device", "cpu", "--llm", "none", "--port", 0)
-    done = run_kame("doctor", "--model", REFERENCE / "relay" / "model", *flags, cwd=tmp_path, timeout=280)
+async def test_relay_follows_the_hint_and_fails_where_other_words_are_heard(tmp_path):
+    async with OpenAIServer.start(None) as server:
+        server.transcribe = lambda: "Thank you for watching."
+        flags = ("--model", REFERENCE / "relay" / "model", "--device", "cpu", "--llm", "none", "--port", 0)
+        done = await asyncio.to_thread(run_kame, "doctor", *flags, "--stt-base-url", server.url, cwd=tmp_path)
     assert "Speech" in only_error(done)
     assert "FAIL  Speech      Its sound is not its words" in done.stdout
     assert f'ok    Hint        It followed the hint: "{HINT}"' in done.stdout
@@ -38,11 +41,13 @@ def test_relay_follows_the_hint_but_its_noise_is_not_speech(tmp_path):
     assert measure(tmp_path / "kame-doctor.wav") > 15
 
 
-async def test_random_weights_do_not_follow_the_hint(tmp_path):
+async def test_random_weights_neither_speak_nor_follow_the_hint(tmp_path):
+    models.prepare()
     take = await take_of(load("random:tiny"), tmp_path)
     assert take.text
     assert audition.judge_hint(take).status == "FAIL"
-    assert audition.judge_speech(take, None).status != "ok"
+    heard = await providers.transcribe(Settings(), Provider("local"), take.audio)
+    assert [audition.judge_speech(take, each).status for each in (heard, None)] == ["FAIL", "warn"]
 
 
 async def test_speech_passes_only_if_it_is_what_the_model_wrote():
