@@ -2,11 +2,11 @@
 
 from typing import Any, Self
 
-from dotenv import load_dotenv
 from pydantic import ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kame_agent.settings.call import CallSettings
+from kame_agent.settings.env_file import load_env_file
 from kame_agent.settings.livekit import LiveKitSettings
 from kame_agent.settings.model import ModelSettings, SamplingSettings
 from kame_agent.settings.oracle import OracleSettings
@@ -32,8 +32,7 @@ class Settings(
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
-        # Into the environment, so that libraries and children see HF_TOKEN and the providers' keys too.
-        load_dotenv(".env", encoding="utf-8-sig")
+        load_env_file()
         try:
             return cls(**flags)
         except ValidationError as error:
