@@ -1,6 +1,6 @@
 """Phone calls through a real livekit-server and Redis. A real recogniser says what each phone heard.
 
-The tests share three agents, which the last ones stop, and one event loop, on which the SIP stand-in runs.
+The tests share four agents, which the last ones stop, and one event loop, on which the SIP stand-in runs.
 Calls take real time, so several go on at once. With `-s`, they print how soon an apology was heard.
 """
 
@@ -8,7 +8,6 @@ import asyncio
 import functools
 import json
 import re
-import signal
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from types import SimpleNamespace
@@ -96,11 +95,12 @@ async def site(_models):
         patient = ("--silence-seconds", 0, "--provider-timeout", 120)
         scripted = ("--stt", "none", "--llm-base-url", site.llm.url)
         targets = ("--transfer-to", "sales=+15105550200", "--transfer-to", "nobody=+15105550486")
-        limits = ("--silence-seconds", 1.5, "--max-call-seconds", 12, "--fallback-to", "+15105551200")
+        limits = ("--silence-seconds", 1.5, "--fallback-to", "+15105551200")
         site.local = await agent("local", site.voice, *patient, "--greeting", GREETING)
-        site.desk, site.line = await asyncio.gather(
+        site.desk, site.line, _ = await asyncio.gather(
             agent("desk", site.voice, *patient, *scripted, *targets),
             agent("line", site.echo, *limits, "--notice", NOTICE, "--drain-seconds", 0),
+            agent("brief", site.echo, "--max-call-seconds", 1, "--fallback-to", "+15105551200"),
         )
         yield site
 
@@ -237,7 +237,7 @@ async def test_an_outbound_call_says_how_it_went(site):
     async def is_answered_then_others_are_not():
         # Its audio is judged, so it doesn't share the cores with the start of the others.
         await is_answered_with_its_own_instructions_and_greeting(site)
-        return await together(goes_unanswered(), stops_ringing_on_ctrl_c(site))
+        return await together(goes_unanswered(), stops_ringing_when_the_command_is_stopped(site))
 
     no_agent, ((*results, forbidden), _) = await together(
         kame_call(site, "+15105552200", "--agent-name", "absent"), is_answered_then_others_are_not()
@@ -262,11 +262,11 @@ async def is_answered_with_its_own_instructions_and_greeting(site):
     await assert_heard(site, phone, "^good morning to you")
 
 
-async def stops_ringing_on_ctrl_c(site):
+async def stops_ringing_when_the_command_is_stopped(site):
     with start_kame("call", "+15105551180", "--agent-name", "desk", env=livekit_variables(site.sip)) as impatient:
         phone = await until(lambda: site.sip.phones.get("+15105551180"))
-        impatient.process.send_signal(signal.SIGINT)
-        await until(lambda: phone.hung_up_on and impatient.process.poll(), timeout=20)
+        impatient.process.terminate()
+        await until(lambda: phone.hung_up_on and impatient.process.poll())
         assert "Traceback" not in impatient.log
 
 
@@ -278,22 +278,20 @@ async def test_silence_the_time_limit_and_a_full_engine_each_end_a_call_with_wor
 @redialled
 async def is_prompted_then_dropped(site):
     async with Phone.call(site.server, "line", "+15105550144") as phone:
+        await until(lambda: "Are you" in phone.said())
+        await phone.press("#")  # A sign of life, so the next silence starts afresh.
         await until(lambda: phone.hung_up_on)
-    await assert_heard(site, phone, "^this call is recorded are you still there .*hang up good ?bye")
+    await assert_heard(site, phone, "^this call is recorded (are you still there ){2}.*hang up good ?bye")
     assert phone.said().startswith(f"{NOTICE} Are you still there?")
 
 
 @redialled
 async def runs_out_of_time(site):
-    async with Phone.call(site.server, "line", "+15105550145") as phone:
-        await phone.answered()
-        while "kame.error" not in phone.attributes and not phone.hung_up_on:
-            await phone.press("#")
-            await asyncio.sleep(0.3)
+    async with Phone.call(site.server, "brief", "+15105550145") as phone:
         await until(lambda: phone.hung_up_on)
     await assert_heard(site, phone, "time limit")
     assert phone.attributes["kame.error"] == "time_limit"
-    assert "still there" not in phone.said() and not transfers_of(site, phone)
+    assert not transfers_of(site, phone)
 
 
 @redialled

@@ -208,8 +208,9 @@ class SipService:
                 return web.Response(body=await answer.read(), status=answer.status, content_type=answer.content_type)
         near = web.WebSocketResponse()
         async with self._session.ws_connect(url, headers=headers) as far:
-            await near.prepare(http)
-            await asyncio.gather(_relay(near, far), _relay(far, near))
+            with suppress(ConnectionError):
+                await near.prepare(http)
+                await asyncio.gather(_relay(near, far), _relay(far, near))
         return near
 
 
