@@ -88,6 +88,7 @@ async def keep_alive(run_once: Callable[[Callable[[], None]], Awaitable[None]]) 
     It calls its argument once its child works. A failure before the first has worked is raised: it is the set-up's.
     """
     has_worked, delay = False, 0
+    up_since: float | None
     clock = asyncio.get_running_loop().time
 
     def came_up() -> None:
@@ -95,7 +96,7 @@ async def keep_alive(run_once: Callable[[Callable[[], None]], Awaitable[None]]) 
         has_worked, up_since = True, clock()
 
     while True:
-        up_since: float | None = None
+        up_since = None
         try:
             await run_once(came_up)
             return

@@ -6,9 +6,12 @@ from contextlib import AsyncExitStack, ExitStack
 
 import aiohttp
 import psutil
+from livekit import api
 
+from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.speakers.cascade import CascadeSpeaker
 from kame_agent.transports.chat import PCM_PROTOCOL
+from kame_agent.worker.admission import REPLACES
 from kame_engine.client import EngineClient
 from tests.support.audio import seconds_of_tone, tone
 from tests.support.conversation import hum
@@ -129,6 +132,32 @@ async def test_an_agent_counts_and_logs_its_calls_but_not_their_words_and_refuse
     assert began["call_id"] in began["message"] and moved["call_id"] == began["call_id"]
     assert began["pid"] != agent.process.pid
     assert not any(word in log for word in ("zebra", "giraffe", "okapi"))
+
+
+async def test_a_job_whose_room_was_dispatched_again_while_its_agent_dawdled_leaves_quietly(livekit):
+    with start_engine("--model", "echo", "--max-calls", 2) as engine, start_agent(livekit, engine.url) as agent:
+        async with LiveKitAccess(livekit.url, livekit.api_key, livekit.api_secret).api() as server:
+            process, dispatches = psutil.Process(agent.process.pid), server.agent_dispatch
+            process.suspend()
+            try:
+                await server.room.create_room(api.CreateRoomRequest(name="slow"))
+                (first,) = await dispatches.list_dispatch("slow")
+                await dispatches.delete_dispatch(first.id, "slow")
+                await dispatches.create_dispatch(
+                    api.CreateAgentDispatchRequest(room="slow", attributes={REPLACES: first.id})
+                )
+            finally:
+                process.resume()
+
+        async def one_of_two_jobs_is_left():
+            counted = await metrics(agent.url)
+            return [counted[f"kame_agent_{name}"] for name in ("jobs_total", "rooms", "active_calls")] == [2, 1, 1]
+
+        async with Caller.join(livekit, "slow") as caller:
+            await until(lambda: "listening" in caller.states)
+            await until(one_of_two_jobs_is_left)
+            await until(lambda: len(caller.room.remote_participants) == 1)
+            assert "kame.error" not in caller.attributes
 
 
 async def test_serve_lets_a_call_finish_when_its_whole_group_is_terminated():

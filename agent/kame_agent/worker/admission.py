@@ -29,7 +29,7 @@ OTHERS_SECONDS = 0.4
 """How long the other agents get to take an offer."""
 REMEMBERED_OFFERS = 1_024
 _API_FAULTS = (api.TwirpError, aiohttp.ClientError, OSError)
-_REPLACES = "kame.replaces"
+REPLACES = "kame.replaces"
 _ONLY_TO_REFUSE = "-full"
 """Ends the identity of a job that must turn its caller away."""
 
@@ -70,7 +70,7 @@ class Admission:
                             room=job.room.name,
                             agent_name=dispatch.agent_name,
                             metadata=dispatch.metadata,
-                            attributes={**dispatch.attributes, _REPLACES: dispatch.id},
+                            attributes={**dispatch.attributes, REPLACES: dispatch.id},
                         )
                     )
         except _API_FAULTS as error:
@@ -84,7 +84,7 @@ async def was_replaced(access: LiveKitAccess, job: Job) -> bool:
         async with access.api() as livekit:
             dispatches = await livekit.agent_dispatch.list_dispatch(job.room.name)
         if all(each.id != job.dispatch_id for each in dispatches):
-            return any(_REPLACES in each.attributes for each in dispatches)
+            return any(REPLACES in each.attributes for each in dispatches)
     return False
 
 

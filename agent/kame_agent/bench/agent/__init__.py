@@ -50,7 +50,7 @@ class Scenario:
 
 SCENARIOS = {
     "none": Scenario("no oracle", "none", False, (4, 8, 12)),
-    "remote": Scenario("remote oracle", "openai", True, (3, 6, 9)),
+    "remote": Scenario("remote oracle", "openai", True, (2, 4, 8)),
     "local": Scenario("local recogniser", "local", True, (1, 2, 3, 5), first_seconds=60),
 }
 
