@@ -64,7 +64,7 @@ def _resampled(path: Path) -> Iterator[Samples]:
         # Files that were joined end to end can change form midway.
         if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
             yield from map(_mono, resampler.resample(None))
-            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
+            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, threads=1)
         frame.pts = None
         yield from map(_mono, resampler.resample(frame))
     yield from map(_mono, resampler.resample(None))

@@ -47,7 +47,8 @@ class OpusDecoder:
     def __init__(self) -> None:
         self._codec = av.CodecContext.create("libopus", "r")
         self._codec.layout = "mono"
-        self._resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
+        # By default it starts an idle thread for each core, and they outlive the call.
+        self._resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, threads=1)
         self._last_mode: int | None = None
         # Unprimed, the first packet comes out short, and every frame then waits for one packet more.
         primer = av.AudioFrame.from_ndarray(np.zeros((1, 4 * RESAMPLER_DELAY), np.int16), format="s16", layout="mono")
