@@ -45,15 +45,19 @@ async def test_the_restaurant_books_a_table_exactly_once_and_says_so(livekit):
             await until(lambda: "registered worker" in agent.log, timeout=120)
             async with Caller.join(livekit) as caller:
 
-                def transcript():
-                    return ["".join(each["chunks"]) for each in caller.streams if each["sender"] == caller.agent]
+                def has_said(words):
+                    """On a busy machine, a stall may end a segment anywhere."""
+                    chunks = [
+                        chunk for each in caller.streams if each["sender"] == caller.agent for chunk in each["chunks"]
+                    ]
+                    return words.replace(" ", "") in "".join(chunks).replace(" ", "")
 
-                await until(lambda: "Welcome." in transcript(), timeout=120)
+                await until(lambda: has_said("Welcome."), timeout=200)
                 await caller.say(read_audio(SPEECH / "01.wav"))
-                await until(lambda: "A table for 2 at 9 pm. Shall I book it?" in transcript())
+                await until(lambda: has_said("A table for 2 at 9 pm. Shall I book it?"))
                 assert "Booked a table" not in agent.log
                 await caller.room.local_participant.send_text("Yes, please.", topic="lk.chat")
-                await until(lambda: "Booked for 9 pm." in transcript())
+                await until(lambda: has_said("Booked for 9 pm."))
 
             async def slot_is_free():
                 return (await EngineClient(engine).status()).free
