@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import statistics
 import tempfile
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -29,6 +28,8 @@ STRETCHES = 20
 EARLY, LATE = slice(2, 7), slice(-5, None)
 """The stretches that are compared. The first two fill the model's context and every cache."""
 SLOWER, MORE_MEGABYTES = 1.25, 10
+PASSING = 2
+"""Threads, handles or processes that a reading may catch on their way out."""
 WAYS = [calls.over_pcm, calls.over_moshi, calls.cut_off, calls.over_webrtc]
 
 
@@ -133,6 +134,7 @@ def _flat(name, readings):
     return findings
 
 
-def _growth(values, unit, allowed=0):
-    early, late = max(values[EARLY]), statistics.median(values[LATE])
+def _growth(values, unit, allowed=PASSING):
+    """The most in all later stretches counts, since garbage that waits for the collector comes and goes."""
+    early, late = max(values[EARLY]), max(values[EARLY.stop :])
     return f"{early:.0f} → {late:.0f} {unit}", late <= early + allowed
