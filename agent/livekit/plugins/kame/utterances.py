@@ -63,11 +63,13 @@ class Utterances:
         self._quiet = self._quiet + 1 if is_quiet(frame) else 0
         silent = self._quiet >= (1 if self._start_ms is None else SPEAKING_HOLD_FRAMES)
         self._wordless = 0 if self._quiet >= SPEAKING_HOLD_FRAMES else self._wordless + 1
-        if silent or (self.has_words and self._wordless > WORDLESS_FRAMES):
-            self.cut()
+        over = silent or (self.has_words and self._wordless > WORDLESS_FRAMES)
+        if over and self._start_ms is None:
             self._unplayed = frame
-        else:
-            self._play(frame)
+            return
+        self._play(frame)
+        if over:  # With that frame still to play, or the framework's playback would end ahead of its transcript.
+            self.cut()
 
     def add_words(self, text: str) -> None:
         """Take the words of the frame that was added last."""
