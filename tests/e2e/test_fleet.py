@@ -98,7 +98,6 @@ async def test_an_agent_counts_and_logs_its_calls_but_not_their_words_and_refuse
         starting = start_agent(livekit, f"{engine.url}/down", "--engine", engine.url, *flags, *oracle)
         with ExitStack() as servers:
             (agent,) = await start_together(servers, starting)
-            agent.url = agent.url.rstrip('"}')
             async with Caller.join(livekit, agent_name="watched") as caller:
                 await until(lambda: caller.said() == greeting and caller.states[-2:] == ["speaking", "listening"])
                 engine.cut()

@@ -18,7 +18,7 @@ from kame_engine.protocol import End, Frame, Hint, HintUsed, Message
 
 log = logging.getLogger(__name__)
 
-GIVE_UP_SECONDS = 2.3
+GIVE_UP_SECONDS = 2.0
 """From the loss. It leaves time to tell a phone's caller within 3 s."""
 RETRY_SECONDS = 0.1
 MAX_MOVES = 3
