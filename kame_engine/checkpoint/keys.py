@@ -45,7 +45,7 @@ class Keys:
         value = value if kind is str else _as_meant(value)
         if type(value) is not kind and not (kind is float and type(value) is int):
             raise self.invalid(f"{key} must be of type {kind.__name__}, not {json.dumps(value):.60}")
-        if kind is float and not abs(value) < _LARGEST:
+        if kind is float and isinstance(value, int | float) and not abs(value) < _LARGEST:
             raise self.invalid(f"{key} must be a finite number, not {value!r:.60}")
         return value
 
