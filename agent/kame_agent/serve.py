@@ -1,6 +1,7 @@
 """Everything on one machine: the routes first, then the speaker, the oracle and the LiveKit agent behind them."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -59,6 +60,9 @@ async def serve_everything(settings: Settings, drain: Drain) -> None:
             await stack.enter_async_context(_agent(settings, engines, options, switchboard, drain))
         async with switchboard.taking_calls(options):
             drain.include(switchboard.drain)
+            # Full collections then skip what start-up made, so they are brief, and frequent enough to free ended calls.
+            gc.freeze()
+            gc.collect()
             log.info("Ready for calls")
             await asyncio.Event().wait()
 

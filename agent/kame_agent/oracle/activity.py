@@ -54,7 +54,7 @@ class VoiceActivity:
         # Only its probabilities are used, so it need not keep audio.
         detector = inference.VAD(executor=_Inline(), activation_threshold=2, max_buffered_speech=1)
         self._stream = detector.stream()
-        self._resampler = av.AudioResampler("s16", "mono", RATE, frame_size=WINDOW_SAMPLES)
+        self._resampler = av.AudioResampler("s16", "mono", RATE, frame_size=WINDOW_SAMPLES, threads=1)
         self._speech = False
 
     async def windows(self, audio: Samples) -> list[Window]:

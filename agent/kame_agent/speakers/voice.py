@@ -63,7 +63,7 @@ class Voice:
             return silence(0)
         frame = av.AudioFrame.from_ndarray(audio[None, max(loud[0] - 200, 0) : loud[-1] + 400], "flt", "mono")
         frame.sample_rate = self._piper.config.sample_rate
-        resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
+        resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, threads=1)
         frames = (*resampler.resample(frame), *resampler.resample(None))
         return np.concatenate([each.to_ndarray()[0] for each in frames], dtype=np.float32)
 
