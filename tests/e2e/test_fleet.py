@@ -134,7 +134,10 @@ async def test_an_agent_counts_and_logs_its_calls_but_not_their_words_and_refuse
 
 
 async def test_a_job_whose_room_was_dispatched_again_while_its_agent_dawdled_leaves_quietly(livekit):
-    with start_engine("--model", "echo", "--max-calls", 2) as engine, start_agent(livekit, engine.url) as agent:
+    with (
+        start_engine("--model", "echo", "--max-calls", 2) as engine,
+        start_agent(livekit, engine.url, "--max-rooms", 1) as agent,
+    ):
         async with LiveKitAccess(livekit.url, livekit.api_key, livekit.api_secret).api() as server:
             process, dispatches = psutil.Process(agent.process.pid), server.agent_dispatch
             process.suspend()

@@ -19,6 +19,7 @@ from livekit.protocol.agent import Job
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.transports.livekit import STATE_ATTRIBUTE
 from kame_agent.worker.health import AgentHealth
+from kame_agent.worker.reports import Report
 from kame_engine.client import OpenCall
 from kame_engine.errors import CallError
 from kame_engine.protocol import Sampling
@@ -27,9 +28,16 @@ log = logging.getLogger(__name__)
 
 OTHERS_SECONDS = 0.4
 """How long the other agents get to take an offer."""
+SATURATED_SECONDS = 1.2
+"""The same at a saturated agent's first pass, when another is likely to have room and may be busy with a burst."""
 REMEMBERED_OFFERS = 1_024
 _API_FAULTS = (api.TwirpError, aiohttp.ClientError, OSError)
 REPLACES = "kame.replaces"
+TAKEN = "kame.taken"
+"""The name of a dispatch that no agent answers, and whose metadata is the id of one that an agent has accepted.
+
+LiveKit's own list of a dispatch's jobs can lag by seconds, and so can the agent's arrival in the room.
+"""
 _ONLY_TO_REFUSE = "-full"
 """Ends the identity of a job that must turn its caller away."""
 
@@ -39,14 +47,20 @@ class Admission:
         self._access = access
         self._health = health
         self._passed: deque[str] = deque(maxlen=REMEMBERED_OFFERS)
+        self._taken: deque[Job] = deque(maxlen=REMEMBERED_OFFERS)
 
     async def consider(self, request: JobRequest) -> None:
         job, health = request.job, self._health
+        for earlier in self._taken:
+            if earlier.dispatch_id == job.attributes.get(REPLACES):
+                health.take(Report(earlier.id, "over"))  # It will leave, and must not keep its own successor out.
         passes = self._passed.count(job.room.sid)
         if (passes < 2 and health.saturated) or (passes < 1 and health.spare_slots() < 1):
             self._passed.append(job.room.sid)
             health.passed.inc()
+            patience = SATURATED_SECONDS if health.saturated and not passes else OTHERS_SECONDS
             await request.reject(terminate=False)
+            await asyncio.sleep(patience)
             await self._see_it_answered(job)
             return
         identity = f"agent-{job.id}"
@@ -54,15 +68,24 @@ class Admission:
             identity += _ONLY_TO_REFUSE
         else:
             health.expect(job.id)
+            self._taken.append(job)
         health.jobs.inc()
-        await request.accept(name="KAME", identity=identity, attributes={STATE_ATTRIBUTE: "initializing"})
+        accepting = request.accept(name="KAME", identity=identity, attributes={STATE_ATTRIBUTE: "initializing"})
+        await asyncio.gather(accepting, self._mark_taken(job))
+
+    async def _mark_taken(self, job: Job) -> None:
+        mark = api.CreateAgentDispatchRequest(room=job.room.name, agent_name=TAKEN, metadata=job.dispatch_id)
+        with suppress(*_API_FAULTS):  # At worst the room is dispatched again, and this job leaves.
+            async with self._access.api() as livekit:
+                await livekit.agent_dispatch.create_dispatch(mark)
 
     async def _see_it_answered(self, job: Job) -> None:
-        await asyncio.sleep(OTHERS_SECONDS)
         try:
             async with self._access.api() as livekit:
-                dispatch = await livekit.agent_dispatch.get_dispatch(job.dispatch_id, job.room.name)
-                if dispatch and not dispatch.state.jobs:
+                dispatches = await livekit.agent_dispatch.list_dispatch(job.room.name)
+                dispatch = next((each for each in dispatches if each.id == job.dispatch_id), None)
+                taken = any((each.agent_name, each.metadata) == (TAKEN, job.dispatch_id) for each in dispatches)
+                if dispatch and not taken and not dispatch.state.jobs:
                     # Every agent that passed gets here, and this succeeds for one of them.
                     await livekit.agent_dispatch.delete_dispatch(dispatch.id, job.room.name)
                     await livekit.agent_dispatch.create_dispatch(
