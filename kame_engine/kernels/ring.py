@@ -69,7 +69,7 @@ def attend(qkv: Tensor, ring: Ring, window: Window) -> Tensor:
 
 
 def _attend_row(qkv: Tensor, at_sinks: Tensor | None, ring: Ring, window: Window, slot: int, step: int) -> Tensor:
-    """In float32 whatever the ring holds, as in the kernel: rounding a large score would move its weight by percents."""
+    """Always in float32, as in the kernel: rounding a large score would move its weight by percents."""
     _, heads, positions, head_dim = qkv.shape
     if step < 0:
         return qkv.new_zeros(positions, heads * head_dim)
