@@ -36,5 +36,6 @@ def system_prompt(
     if language != "en":
         parts.append(f"Speak {LANGUAGES.get(language, f'the language whose code is {language}')}.")
     parts += facts
-    parts.append(f"Today is {now:%A, %B} {now.day}, {now.year}, and the time is {now:%H:%M %Z}.")
+    # As a sentence, it makes a small model plead that it has no real-time access.
+    parts.append(f"(Clock: {now:%A, %B} {now.day}, {now:%Y, %H:%M %Z})")
     return "\n".join(parts)

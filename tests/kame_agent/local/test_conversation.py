@@ -3,8 +3,10 @@
 import asyncio
 import re
 from dataclasses import replace
+from datetime import UTC, datetime
 from difflib import SequenceMatcher
 from importlib.resources import files
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -15,6 +17,7 @@ import pytest_asyncio
 from kame_agent.events import ProviderFault, ToolCall, TranscriptUpdate
 from kame_agent.levels import is_quiet
 from kame_agent.local.client import LocalSTT
+from kame_agent.oracle import prompt
 from kame_agent.oracle.activity import audio_frame
 from kame_agent.oracle.config import Provider
 from kame_agent.oracle.setup import start_oracle
@@ -48,6 +51,12 @@ async def oracle():
     settings = Settings(stt="local", llm="local", local_device="cpu", provider_timeout=200)
     async with start_oracle(settings, CascadeSpeaker.capabilities) as config:
         yield config
+
+
+@pytest.fixture(autouse=True)
+def _one_prompt(monkeypatch):
+    """The prompt holds the time, and any change to it can change a small model's answer."""
+    monkeypatch.setattr(prompt, "datetime", SimpleNamespace(now=lambda: datetime(2027, 1, 5, 9, 30, tzinfo=UTC)))
 
 
 def seconds(length):
