@@ -1,6 +1,7 @@
 """Admits callers and runs their calls, the same for every route."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
@@ -126,6 +127,8 @@ class Switchboard:
                 yield call
         finally:
             self._seats -= 1
+            if not self._seats:
+                gc.collect()  # Ended calls hold codecs in cycles, and now the pause reaches no caller.
 
     async def converse(self, call: Call, transport: WebTransport) -> None:
         """Return when the caller hangs up; raise `CallError` if the call is cut short."""
