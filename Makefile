@@ -24,7 +24,17 @@ setup-dev: $(UV) $(PAGE)
 
 ## Run every test, or some: make test ARGS=tests/kame_engine
 test: setup-dev
+ifdef ARGS
 	.venv/bin/pytest $(ARGS)
+else
+	@# The end-to-end tests mostly wait for audio, so the others run meanwhile, and give way to them.
+	@log=$$(mktemp); \
+	OMP_WAIT_POLICY=passive nice .venv/bin/pytest --ignore tests/e2e --timeout 600 >$$log 2>&1 & others=$$!; \
+	trap 'kill $$others; rm $$log; exit 130' INT TERM; \
+	.venv/bin/pytest tests/e2e; status=$$?; \
+	wait $$others || status=1; \
+	cat $$log; rm $$log; exit $$status
+endif
 
 lint: setup-dev
 	.venv/bin/ruff check .

@@ -7,6 +7,7 @@ from unittest.mock import create_autospec
 import aiohttp
 import pytest
 
+from kame_agent.process import Drain
 from kame_agent.serve import serve_everything
 from kame_agent.settings import Settings
 from kame_agent.web import tunnel
@@ -34,7 +35,7 @@ async def test_the_tunnel_gets_the_port_and_token_and_its_link_has_a_key(setup_t
     taking_calls = create_autospec(Switchboard.taking_calls, side_effect=Switchboard.taking_calls)
     monkeypatch.setattr(Switchboard, "taking_calls", taking_calls)
     caplog.set_level("INFO", "kame_agent")
-    serve = asyncio.create_task(serve_everything(Settings(**FLAGS, gradio_tunnel_token="same-url")))
+    serve = asyncio.create_task(serve_everything(Settings(**FLAGS, gradio_tunnel_token="same-url"), Drain(0)))
     try:
         await until(lambda: "Ready for calls" in caplog.text or (serve.done() and serve.result()))
         key = re.search(rf"Open {ADDRESS}/\?key=(\S+)", capsys.readouterr().out)[1]
@@ -52,9 +53,9 @@ async def test_the_tunnel_gets_the_port_and_token_and_its_link_has_a_key(setup_t
 async def test_a_tunnel_that_cannot_open_says_why(setup_tunnel, monkeypatch):
     setup_tunnel.side_effect = RuntimeError("Could not get share link")
     with pytest.raises(KameError, match=r"did not open \(Could not get share link"):
-        await serve_everything(Settings(**FLAGS))
+        await serve_everything(Settings(**FLAGS), Drain(0))
     with pytest.raises(KameError, match="Leave out --ssl"):
-        await serve_everything(Settings(**FLAGS, ssl="auto"))
+        await serve_everything(Settings(**FLAGS, ssl="auto"), Drain(0))
     monkeypatch.setattr(tunnel, "find_spec", lambda name: None)
     with pytest.raises(KameError, match=r"needs gradio. Install it with: .*tunnel"):
-        await serve_everything(Settings(**FLAGS))
+        await serve_everything(Settings(**FLAGS), Drain(0))

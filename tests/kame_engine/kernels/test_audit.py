@@ -19,6 +19,11 @@ def prepared(kernels, device, **options):
     return runner
 
 
+@pytest.fixture(autouse=True)
+def _only_warnings(caplog):
+    caplog.set_level("WARNING")
+
+
 def test_every_real_kernel_passes(fast, device, caplog):
     before = dict(vars(fast))
     prepared(fast, device, quantize="int8", kv_dtype="int8", sink_frames=2)
