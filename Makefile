@@ -17,10 +17,10 @@ run: setup
 ## Install what `kame` needs. --inexact keeps any extras that you have added.
 setup: $(UV) $(PAGE)
 	@echo "Installing with the extra 'voice', whose piper-tts is under the GPL."
-	$(UV) sync --locked --inexact --no-dev --extra voice
+	$(UV) sync --locked --compile-bytecode --inexact --no-dev --extra voice
 
 setup-dev: $(UV) $(PAGE)
-	$(UV) sync --locked --all-extras
+	$(UV) sync --locked --compile-bytecode --all-extras
 
 ## Run every test, or some: make test ARGS=tests/kame_engine
 test: setup-dev
