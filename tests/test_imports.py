@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,17 @@ def test_the_engine_imports_nothing_of_the_agent():
     packages = {package for path in (ROOT / "kame_engine").rglob("*.py") for package in imported_by(path)}
     assert "torch" in packages
     assert not packages & {"kame_agent", "livekit"}
+
+
+@pytest.mark.parametrize("root", [ROOT / "kame_engine", ROOT / "agent" / "kame_agent"], ids=lambda root: root.name)
+def test_the_parts_of_a_package_import_one_way(root):
+    needs = defaultdict(set)
+    for path in root.rglob("*.py"):
+        part = path.relative_to(root).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith(f"{root.name}."):
+                needs[part] |= {node.module.split(".")[1]} - {part}
+    assert len([*TopologicalSorter(needs).static_order()]) > 5  # A cycle raises, and names its parts.
 
 
 @pytest.mark.parametrize(

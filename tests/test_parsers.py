@@ -19,10 +19,10 @@ from aiortc.rtp import RtpPacket
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from kame_agent.audio_files.reader import measure, read_frames
 from kame_agent.call import CallOptions
-from kame_agent.files.reader import measure, read_frames
 from kame_agent.local.template import TOOL_CALL, parse_tool_calls
-from kame_agent.phone.numbers import transfer_address
+from kame_agent.phone_numbers import transfer_address
 from kame_agent.settings import Settings
 from kame_agent.transports import messages, ogg, webrtc
 from kame_agent.transports.opus import OpusEncoder

@@ -9,18 +9,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from kame_agent.announcer import Announcer, is_sounding
 from kame_agent.events import Draft, Event, ToolCall, TranscriptUpdate
 from kame_agent.floor import Floor
 from kame_agent.levels import is_quiet
-from kame_agent.oracle.config import OracleConfig, Usage
+from kame_agent.oracle_config import OracleConfig, Usage
 from kame_agent.pacer import abridge
 from kame_agent.recording import Recording
 from kame_agent.telemetry import call_id, observe
 from kame_agent.transcript import AgentSegments, new_segment_id
-from kame_agent.transports import Transport
 from kame_engine import protocol
 from kame_engine.client import OpenCall, SlotSource
 from kame_engine.errors import CallError
@@ -40,6 +39,23 @@ MAX_INSTRUCTION_CHARS = 16_000
 VOICE_SECONDS = 10
 DUPLEX_LAG_FRAMES = 12
 """A duplex model may get through a short hint before it starts to speak."""
+
+
+class Transport(Protocol):
+    def frames(self) -> AsyncIterator[Samples]:
+        """The caller's audio, a frame at a time, until they hang up. It is read only as fast as the speaker answers.
+
+        A live transport that is behind gives a longer piece, which is recognised whole and abridged for the speaker.
+        """
+        ...
+
+    async def play(self, frame: Samples) -> None:
+        """Take a frame of the agent's audio. Waiting here holds the call back, so a paced transport never does."""
+        ...
+
+    async def publish(self, event: Event) -> None:
+        """Deliver an event. Events come in order, on a task apart from audio."""
+        ...
 
 
 @dataclass(frozen=True)

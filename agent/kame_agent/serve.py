@@ -13,7 +13,7 @@ from kame_agent.call import CallOptions
 from kame_agent.fleet.pool import EnginePool
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.livekit_server import LocalLiveKit
-from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.oracle_setup import call_options, start_oracle
 from kame_agent.process import Drain
 from kame_agent.settings import Settings
 from kame_agent.settings.web import SERVE_PORT

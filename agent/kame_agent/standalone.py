@@ -6,7 +6,7 @@ import logging
 from kame_agent.fleet.pool import EnginePool, most_telling
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.metrics import CallMetrics
-from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.oracle_setup import call_options, start_oracle
 from kame_agent.process import Drain
 from kame_agent.settings import Settings
 from kame_engine.client import CONNECT_SECONDS

@@ -15,8 +15,8 @@ from typing import Any, TypeVar, get_type_hints
 from livekit.agents import ToolError, function_tool
 from livekit.agents.llm import FunctionTool, RawFunctionTool, find_function_tools, utils
 
-from kame_agent.oracle.config import ToolSource
-from kame_agent.oracle.words import CONFIRMING_LANGUAGES
+from kame_agent.oracle_config import ToolSource
+from kame_agent.words import CONFIRMING_LANGUAGES
 from kame_engine.errors import KameError
 
 __all__ = ["ToolError", "confirm", "function_tool", "read_only"]

@@ -21,7 +21,7 @@ from kame_agent.levels import is_quiet, to_pcm16
 from kame_agent.livekit_server import LocalLiveKit
 from kame_agent.local.client import LocalSTT
 from kame_agent.local.host import start_local
-from kame_agent.oracle.config import Provider
+from kame_agent.oracle_config import Provider
 from kame_agent.phone.trunks import set_up
 from kame_agent.settings import Settings
 from kame_engine.client import EngineClient

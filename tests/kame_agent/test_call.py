@@ -8,7 +8,7 @@ import pytest
 
 from kame_agent import telemetry
 from kame_agent.events import ToolCall
-from kame_agent.oracle.config import OracleConfig, Provider
+from kame_agent.oracle_config import OracleConfig, Provider
 from kame_agent.speakers.echo import EchoSpeaker
 from kame_agent.tools import confirm
 from kame_engine.errors import CallError

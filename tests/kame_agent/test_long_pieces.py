@@ -1,7 +1,7 @@
 """A Call whose transport has fallen behind, and gives it a whole question as one piece."""
 
 from kame_agent.events import TranscriptUpdate
-from kame_agent.oracle.config import OracleConfig, Provider
+from kame_agent.oracle_config import OracleConfig, Provider
 from kame_agent.speakers.echo import EchoSpeaker
 from kame_engine.frames import FRAME_SAMPLES, frame_time
 from tests.support import SPEECH

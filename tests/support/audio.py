@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kame_agent.files.reader import read_frames
+from kame_agent.audio_files.reader import read_frames
 from kame_engine.frames import SAMPLE_RATE
 
 STEP = SAMPLE_RATE // 100

@@ -7,7 +7,7 @@ from functools import cache
 
 from kame_agent.local.catalog import CPU_TIER
 from kame_agent.local.store import converted
-from kame_agent.speakers.voice import Voice
+from kame_agent.local.voice import Voice
 from kame_engine.errors import KameError
 from tests.support import missing
 

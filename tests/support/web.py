@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from kame_agent.oracle.setup import call_options
+from kame_agent.oracle_setup import call_options
 from kame_agent.settings import Settings
 from kame_agent.speakers.echo import EchoSpeaker
 from kame_agent.web.access import Access

@@ -24,12 +24,12 @@ from kame_agent.levels import is_quiet
 from kame_agent.local.client import LocalLLM
 from kame_agent.local.cores import usable_cores
 from kame_agent.oracle.activity import VoiceActivity, audio_frame
-from kame_agent.oracle.config import OracleConfig, Provider
 from kame_agent.oracle.history import History
 from kame_agent.oracle.listener import END_OF_TURN
 from kame_agent.oracle.prompt import system_prompt
 from kame_agent.oracle.providers import build_llm, build_stt
-from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.oracle_config import OracleConfig, Provider
+from kame_agent.oracle_setup import call_options, start_oracle
 from kame_agent.process import run_process
 from kame_agent.settings import Settings
 from kame_agent.speakers.host import start_speaker

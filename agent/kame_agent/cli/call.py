@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kame_agent.cli.flags import with_settings
-from kame_agent.phone.numbers import phone_number
+from kame_agent.phone_numbers import phone_number
 from kame_agent.settings import Settings
 from kame_agent.settings.livekit import LiveKitSettings
 

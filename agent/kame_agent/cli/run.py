@@ -35,8 +35,8 @@ def run(
     from kame_agent.files.batch import Batch
     from kame_agent.files.hints import read_hints
     from kame_agent.files.plan import plan_jobs
+    from kame_agent.files.transport import Script
     from kame_agent.process import run_process
-    from kame_agent.transports.file import Script
 
     for flag, seconds in (("--lead-in", lead_in), ("--tail", tail)):
         if seconds is not None and not 0 <= seconds <= MAX_SILENCE_SECONDS:

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from kame_agent.audio_files.reader import measure, read_frames
 from kame_agent.call import Call, CallOptions
 from kame_agent.doctor.findings import Finding
 from kame_agent.doctor.script import ANSWER, HINT, QUESTION
 from kame_agent.files.display import ProgressBar
 from kame_agent.files.plan import Job
-from kame_agent.files.reader import measure, read_frames
 from kame_agent.files.results import Results
+from kame_agent.files.transport import FileTransport, Script
 from kame_agent.levels import is_quiet
-from kame_agent.oracle.words import words_of
-from kame_agent.transports.file import FileTransport, Script
+from kame_agent.words import words_of
 from kame_engine.client import EngineClient
 from kame_engine.frames import FRAME_SECONDS
 from kame_engine.protocol import Capabilities, Sampling

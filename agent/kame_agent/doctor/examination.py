@@ -9,8 +9,8 @@ from kame_agent.doctor.script import QUESTION
 from kame_agent.files.plan import Job, plan_jobs, prepare_folders
 from kame_agent.local import catalog
 from kame_agent.local.store import Kind
-from kame_agent.oracle.config import Provider
-from kame_agent.oracle.setup import choose_providers
+from kame_agent.oracle_config import Provider
+from kame_agent.oracle_setup import choose_providers
 from kame_agent.settings import Settings
 from kame_agent.settings.web import SERVE_PORT
 from kame_agent.speakers.choice import KAME_BYTES, default_model

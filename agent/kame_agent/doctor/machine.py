@@ -60,7 +60,7 @@ def check_model(settings: Settings, model: str) -> Finding:
     if model == "echo":
         return Finding("ok", "echo needs no files.")
     if model == "cpu":
-        from kame_agent.speakers.voice import Voice
+        from kame_agent.local.voice import Voice
 
         voice = Voice(settings.voice, settings.language, lambda progress: None)
         return Finding("ok", f"The CPU voice, with {voice.name}.")

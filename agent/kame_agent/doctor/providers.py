@@ -11,19 +11,19 @@ from livekit import rtc
 from livekit.agents import llm, utils
 from livekit.agents.types import APIConnectOptions
 
+from kame_agent.audio_files.reader import read_frames
 from kame_agent.doctor.findings import Finding
 from kame_agent.doctor.machine import require_disk
 from kame_agent.doctor.script import QUESTION
-from kame_agent.files.reader import read_frames
 from kame_agent.levels import to_pcm16
 from kame_agent.local import catalog
 from kame_agent.local.host import TOOLS_REMEDY, start_local
 from kame_agent.local.store import Kind, converted_folder
 from kame_agent.oracle.activity import RATE
-from kame_agent.oracle.config import Provider
 from kame_agent.oracle.faults import explain
 from kame_agent.oracle.probe import PROBE_SECONDS, checked_llm, checked_stt
 from kame_agent.oracle.providers import build_llm, build_stt, destination
+from kame_agent.oracle_config import Provider
 from kame_agent.settings import Settings
 from kame_agent.tools import load_tools
 from kame_engine.errors import KameError

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
+from kame_agent.audio_files.reader import measure
 from kame_agent.call import Call, CallOptions
 from kame_agent.files.display import ProgressBar, print_error, print_transcript
 from kame_agent.files.plan import Job, prepare_folders
-from kame_agent.files.reader import measure
 from kame_agent.files.results import Results
-from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.files.transport import FileTransport, Script
+from kame_agent.oracle_setup import call_options, start_oracle
 from kame_agent.settings import Settings
 from kame_agent.speakers.host import POLL_SECONDS, start_speaker
-from kame_agent.transports.file import FileTransport, Script
 from kame_engine.client import EngineClient
 from kame_engine.errors import CallError, KameError
 

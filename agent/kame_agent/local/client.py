@@ -14,7 +14,7 @@ from livekit.agents import APIConnectionError, APIError, APIStatusError, Languag
 from livekit.agents.types import DEFAULT_API_CONNECT_OPTIONS, APIConnectOptions
 
 from kame_agent.levels import from_pcm16
-from kame_agent.oracle.config import Provider
+from kame_agent.oracle_config import Provider
 from kame_engine.frames import Samples
 
 MAX_ANSWER_BYTES = 2**24

@@ -19,7 +19,7 @@ from kame_agent.local import catalog
 from kame_agent.local.cores import usable_cores
 from kame_agent.local.store import Kind, Report, converted, read_manifest
 from kame_agent.local.template import calls_tools
-from kame_agent.oracle.config import Provider
+from kame_agent.oracle_config import Provider
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
 from kame_engine.protocol import Progress

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import aiohttp
 from yarl import URL
 
-from kame_agent.oracle.config import OracleConfig, Provider
+from kame_agent.oracle_config import OracleConfig, Provider
 
 LOAD_PATH = "/load"
 WINDOW_SECONDS = 10

@@ -23,8 +23,8 @@ from kame_agent.levels import from_pcm16, to_pcm16
 from kame_agent.local.chat import ChatModel
 from kame_agent.local.cores import Cores
 from kame_agent.local.load import LOAD_PATH, Queueing
+from kame_agent.local.voice import Voice
 from kame_agent.local.whisper import MAX_SECONDS, RATE, Whisper
-from kame_agent.speakers.voice import Voice
 from kame_engine.errors import KameError
 from kame_engine.serving.network import listening, same_secret
 

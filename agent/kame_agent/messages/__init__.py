@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kame_agent.files.reader import measure, read_frames
+from kame_agent.audio_files.reader import measure, read_frames
 from kame_engine.errors import KameError
 from kame_engine.frames import Samples
 

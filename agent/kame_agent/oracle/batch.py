@@ -9,7 +9,7 @@ from livekit.agents import stt
 
 from kame_agent.oracle.activity import Pcm, Window, audio_frame, windows_in
 from kame_agent.oracle.faults import Faults
-from kame_agent.oracle.words import is_noise
+from kame_agent.words import is_noise
 
 PAUSE = windows_in(0.1)
 """Recognition starts this early in a pause, on the chance that the turn is over, so that the wait for it is free."""

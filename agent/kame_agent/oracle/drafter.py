@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from livekit.agents import NOT_GIVEN, APIConnectionError, llm
 
-from kame_agent.oracle.config import Usage
 from kame_agent.oracle.faults import Faults
 from kame_agent.oracle.listener import Turn
 from kame_agent.oracle.toolbox import Request, Toolbox
+from kame_agent.oracle_config import Usage
 from kame_agent.telemetry import observe
 
 NEW_WORDS = 2

@@ -11,8 +11,8 @@ from kame_agent.oracle.activity import WINDOW_SECONDS, Pcm, VoiceActivity, Windo
 from kame_agent.oracle.batch import BatchTranscriber
 from kame_agent.oracle.faults import Faults
 from kame_agent.oracle.streaming import StreamingTranscriber
-from kame_agent.oracle.words import Words, sounds_unfinished, words_of
 from kame_agent.transcript import new_segment_id
+from kame_agent.words import Words, sounds_unfinished, words_of
 from kame_engine.frames import FRAME_SECONDS, SAMPLE_RATE, Samples
 
 LEAD = windows_in(0.3)

@@ -9,9 +9,9 @@ from livekit.agents import function_tool, llm, utils
 from livekit.agents.types import APIConnectOptions
 from yarl import URL
 
-from kame_agent.oracle.config import Provider
 from kame_agent.oracle.faults import explain, is_refusal
 from kame_agent.oracle.providers import build_llm, build_stt
+from kame_agent.oracle_config import Provider
 from kame_engine.errors import KameError
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from yarl import URL
 
 from kame_agent.extras import install_line
 from kame_agent.local.client import LocalLLM, LocalSTT
-from kame_agent.oracle.config import Provider
+from kame_agent.oracle_config import Provider
 from kame_engine.errors import KameError
 
 _GOOGLE_REGIONS = {"en": "US", "ja": "JP", "ko": "KR", "pt": "BR"}

@@ -10,7 +10,6 @@ from livekit.agents import llm, stt, utils
 
 from kame_agent.events import Draft, Event, ProviderFault, ToolCall, TranscriptUpdate
 from kame_agent.local.client import LocalLLM
-from kame_agent.oracle.config import OracleConfig, Provider, Usage
 from kame_agent.oracle.drafter import Answer, Drafter
 from kame_agent.oracle.faults import Faults, ProviderName
 from kame_agent.oracle.feed import HintFeed
@@ -19,6 +18,7 @@ from kame_agent.oracle.listener import Listener, Turn
 from kame_agent.oracle.prompt import system_prompt
 from kame_agent.oracle.providers import build_llm, build_stt, plugin, without_stalling
 from kame_agent.oracle.toolbox import Status, Toolbox
+from kame_agent.oracle_config import OracleConfig, Provider, Usage
 from kame_agent.tools import load_tools
 from kame_agent.transcript import new_segment_id
 from kame_engine.frames import FRAME_SECONDS, Samples, silence
@@ -36,6 +36,7 @@ APOLOGY = "Sorry, I can't answer right now."
 
 
 def preload(config: OracleConfig) -> None:
+    """Import what a call will need, which takes seconds. Plugins need this to be on the main thread."""
     for provider in (config.stt, config.llm):
         if isinstance(provider, Provider) and provider.kind != "local":
             plugin(provider.kind)

@@ -12,8 +12,8 @@ from livekit.agents import StopResponse, ToolError, llm
 
 from kame_agent.oracle.history import History
 from kame_agent.oracle.listener import Turn
-from kame_agent.oracle.words import agrees
 from kame_agent.tools import Tool, check_marks, is_read_only, read_back_of
+from kame_agent.words import agrees
 
 log = logging.getLogger(__name__)
 

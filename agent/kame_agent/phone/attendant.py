@@ -8,11 +8,11 @@ from livekit import rtc
 from livekit.agents import ToolError, function_tool
 
 from kame_agent.call import Call, CallOptions
-from kame_agent.oracle.config import ToolSource
+from kame_agent.oracle_config import ToolSource
 from kame_agent.phone.keypad import Keypad
 from kame_agent.phone.line import Line
-from kame_agent.phone.numbers import as_number
 from kame_agent.phone.options import PhoneOptions
+from kame_agent.phone_numbers import as_number
 from kame_agent.tools import Tool, load_tools
 from kame_agent.transports.livekit.audio import TAIL_SECONDS
 

@@ -9,7 +9,7 @@ from livekit.agents import APIError
 from kame_agent.call import CallOptions
 from kame_agent.livekit_access import LiveKitAccess
 from kame_agent.messages import Script, phone_scripts, read_recording
-from kame_agent.oracle.setup import can_call_tools
+from kame_agent.oracle_setup import can_call_tools
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
 from kame_engine.frames import Samples

@@ -13,8 +13,8 @@ from google.protobuf.duration_pb2 import Duration
 from livekit import api
 
 from kame_agent.livekit_access import LiveKitAccess
-from kame_agent.phone.numbers import as_number
 from kame_agent.phone.sip_api import NoRedis, sip_api
+from kame_agent.phone_numbers import as_number
 from kame_agent.room_attributes import ERROR_ATTRIBUTE, SLOT_ATTRIBUTE
 from kame_engine.errors import KameError
 

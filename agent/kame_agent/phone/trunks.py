@@ -10,8 +10,8 @@ from google.protobuf.field_mask_pb2 import FieldMask
 from livekit import api
 
 from kame_agent.livekit_access import LiveKitAccess
-from kame_agent.phone.numbers import phone_number
 from kame_agent.phone.sip_api import sip_api
+from kame_agent.phone_numbers import phone_number
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
 

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, field_validator, model_validator
 from pydantic_settings import NoDecode
 
-from kame_agent.oracle.config import Provider
+from kame_agent.oracle_config import Provider
 from kame_agent.settings.base import Flag, Group
 from kame_engine.errors import KameError
 

@@ -28,8 +28,8 @@ def build_speaker(
     if model == "echo":
         return EchoSpeaker(settings.max_calls)
     if model == "cpu":
+        from kame_agent.local.voice import Voice
         from kame_agent.speakers.cascade import CascadeSpeaker
-        from kame_agent.speakers.voice import Voice
 
         voice = Voice(settings.voice, settings.language, report)
         log.info(

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Protocol
 
 import prometheus_client as prometheus
 
-from kame_agent.call import Call, CallOptions
+from kame_agent.call import Call, CallOptions, Transport
 from kame_agent.metrics import CallMetrics
 from kame_agent.settings import Settings
-from kame_agent.transports import Transport
 from kame_agent.web.choices import Choices
 from kame_engine.client import EngineClient
 from kame_engine.errors import CallError

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, G
 from kame_agent.fleet.pool import EnginePool, Survey, free_slots, ready
 from kame_agent.local.load import oracle_load
 from kame_agent.metrics import CallMetrics
-from kame_agent.oracle.config import OracleConfig
+from kame_agent.oracle_config import OracleConfig
 from kame_agent.worker.reports import Report
 from kame_engine.errors import CallError
 

@@ -24,7 +24,9 @@ def prepare_process(options: CallOptions, process: JobProcess) -> None:
 
     asyncio.run(load_certificates())
     if options.oracle:
-        options.oracle.preload()
+        from kame_agent.oracle.tandem import preload
+
+        preload(options.oracle)
     # LiveKit frees an audio stream when its sender leaves, and then warns when we close it, on every call.
     logging.getLogger("livekit").addFilter(lambda record: "drop unknown FFI handle" not in record.getMessage())
 

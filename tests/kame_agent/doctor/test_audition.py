@@ -5,11 +5,11 @@ import time
 
 import pytest
 
+from kame_agent.audio_files.reader import measure
 from kame_agent.doctor import audition, providers
 from kame_agent.doctor.script import HINT, QUESTION
 from kame_agent.files.plan import Job
-from kame_agent.files.reader import measure
-from kame_agent.oracle.config import Provider
+from kame_agent.oracle_config import Provider
 from kame_agent.settings import Settings
 from kame_agent.speakers.echo import EchoSpeaker
 from kame_engine.client import EngineClient

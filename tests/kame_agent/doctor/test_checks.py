@@ -12,7 +12,7 @@ from kame_agent.doctor import machine, providers
 from kame_agent.doctor.examination import Examination
 from kame_agent.livekit_server import free_port
 from kame_agent.local.catalog import CPU_TIER
-from kame_agent.oracle.config import Provider
+from kame_agent.oracle_config import Provider
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
 from tests.support.agent_session import serve

@@ -13,7 +13,7 @@ from kame_agent.fleet import failover, leg
 from kame_agent.fleet.pool import EnginePool
 from kame_agent.levels import is_quiet
 from kame_agent.livekit_server import free_port
-from kame_agent.oracle.config import OracleConfig, Provider
+from kame_agent.oracle_config import OracleConfig, Provider
 from kame_agent.speakers.cascade import CascadeSpeaker
 from kame_agent.speakers.echo import EchoSpeaker
 from kame_engine.errors import CallError

@@ -19,11 +19,11 @@ from kame_agent.levels import is_quiet
 from kame_agent.local.client import LocalSTT
 from kame_agent.oracle import prompt
 from kame_agent.oracle.activity import audio_frame
-from kame_agent.oracle.config import Provider
-from kame_agent.oracle.setup import start_oracle
-from kame_agent.oracle.words import words_of
+from kame_agent.oracle_config import Provider
+from kame_agent.oracle_setup import start_oracle
 from kame_agent.settings import Settings
 from kame_agent.speakers.cascade import CascadeSpeaker
+from kame_agent.words import words_of
 from kame_engine.frames import FRAME_SECONDS, SAMPLE_RATE, silence
 from tests.support import SPEECH, models
 from tests.support.audio import read_audio

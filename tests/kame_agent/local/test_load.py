@@ -10,7 +10,7 @@ from kame_agent.local.client import LocalSTT
 from kame_agent.local.load import Queueing, oracle_load
 from kame_agent.metrics import CallMetrics
 from kame_agent.oracle.activity import audio_frame
-from kame_agent.oracle.setup import start_oracle
+from kame_agent.oracle_setup import start_oracle
 from kame_agent.settings import Settings
 from kame_agent.speakers.echo import EchoSpeaker
 from kame_agent.worker.health import FULL_LOAD, AgentHealth

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from kame_agent.oracle import drafter as module
-from kame_agent.oracle.config import Provider, Usage
 from kame_agent.oracle.drafter import Drafter
 from kame_agent.oracle.faults import Faults
 from kame_agent.oracle.history import History
 from kame_agent.oracle.listener import Turn
 from kame_agent.oracle.providers import build_llm
 from kame_agent.oracle.toolbox import Toolbox
+from kame_agent.oracle_config import Provider, Usage
 from kame_agent.tools import load_tools, read_only
 from tests.support.openai_server import Answer, OpenAIServer, last_said
 from tests.support.processes import until

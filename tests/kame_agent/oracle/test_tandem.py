@@ -13,7 +13,7 @@ from livekit.agents import APIConnectionError, stt
 
 from kame_agent.events import Draft, ProviderFault, StateChange, ToolCall
 from kame_agent.oracle import faults
-from kame_agent.oracle.config import OracleConfig, Provider, Usage
+from kame_agent.oracle_config import OracleConfig, Provider, Usage
 from kame_agent.speakers.echo import EchoSpeaker
 from kame_agent.tools import ToolError, confirm
 from tests.support import SPEECH

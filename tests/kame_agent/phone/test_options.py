@@ -11,8 +11,8 @@ import pytest
 from kame_agent.call import CallOptions
 from kame_agent.levels import is_quiet
 from kame_agent.messages import NAMES
-from kame_agent.oracle.config import OracleConfig
-from kame_agent.oracle.setup import call_options, start_oracle
+from kame_agent.oracle_config import OracleConfig
+from kame_agent.oracle_setup import call_options, start_oracle
 from kame_agent.phone.attendant import Attendant
 from kame_agent.phone.options import phone_options
 from kame_agent.settings import Settings

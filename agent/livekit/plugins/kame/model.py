@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from kame_agent.call import CallOptions
 from kame_agent.fleet.pool import EnginePool
-from kame_agent.oracle.config import OracleConfig
+from kame_agent.oracle_config import OracleConfig
 from kame_agent.settings import Settings
 from kame_engine.errors import KameError
 from kame_engine.frames import Samples

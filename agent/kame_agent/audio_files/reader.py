@@ -11,7 +11,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from kame_agent.files.truncation import is_cut_off
+from kame_agent.audio_files.truncation import is_cut_off
 from kame_engine.errors import KameError
 from kame_engine.frames import FRAME_SAMPLES, SAMPLE_RATE, Samples, silence
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from kame_agent.call import CallOptions
 from kame_agent.local.catalog import SMALL_LLM
+from kame_agent.local.voice import fetch_voice
 from kame_agent.messages import phone_scripts, read_recording
-from kame_agent.oracle.config import OracleConfig, Provider, ToolSource
+from kame_agent.oracle_config import OracleConfig, Provider, ToolSource
 from kame_agent.recording import prepare_folder
 from kame_agent.settings import Settings
-from kame_agent.speakers.voice import fetch_voice
 from kame_engine.errors import KameError
 from kame_engine.protocol import Capabilities, Progress
 
@@ -65,9 +65,10 @@ async def start_oracle(
     from kame_agent.local.host import start_local
     from kame_agent.local.store import Kind
     from kame_agent.oracle.probe import checked_llm, checked_stt
+    from kame_agent.oracle.tandem import preload
 
     config = OracleConfig(stt, llm, sources if llm else (), settings.language, settings.timezone)
-    config.preload()
+    preload(config)
     if not voice and capabilities.kind == "duplex" and _has_read_backs(config):
         try:
             voice = await asyncio.to_thread(fetch_voice, settings.voice, settings.language, report)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kame_agent.files.results import Results
-from kame_agent.transports.file import FileTransport, Script
+from kame_agent.files.transport import FileTransport, Script
 from kame_engine.frames import FRAME_SECONDS
 from tests.support import REFERENCE
 from tests.support.clock import simulate

@@ -3,8 +3,8 @@ import pickle
 
 import pytest
 
-from kame_agent.oracle.config import Provider
-from kame_agent.oracle.setup import choose_providers, start_oracle
+from kame_agent.oracle_config import Provider
+from kame_agent.oracle_setup import choose_providers, start_oracle
 from kame_agent.settings import Settings
 from kame_agent.tools import confirm, read_only
 from kame_engine.errors import KameError

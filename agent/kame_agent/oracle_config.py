@@ -40,12 +40,6 @@ class OracleConfig:
     voice: "Callable[[str], Awaitable[Samples]] | None" = None
     """The host's local voice, for words that must be exact."""
 
-    def preload(self) -> None:
-        """Import what a call will need, which takes seconds. Plugins need this to be on the main thread."""
-        from kame_agent.oracle.tandem import preload
-
-        preload(self)
-
 
 @dataclass
 class Usage:

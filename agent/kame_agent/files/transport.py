@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kame_agent.audio_files.reader import read_frames
 from kame_agent.call import Call
 from kame_agent.events import Event, TranscriptUpdate
-from kame_agent.files.reader import read_frames
 from kame_agent.files.results import Results
 from kame_engine.frames import FRAME_SECONDS, Samples, frame_time, silence
 

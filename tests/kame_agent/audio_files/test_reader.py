@@ -6,8 +6,8 @@ import av
 import numpy as np
 import pytest
 
-from kame_agent.files import reader
-from kame_agent.files.reader import measure, read_frames
+from kame_agent.audio_files import reader
+from kame_agent.audio_files.reader import measure, read_frames
 from kame_agent.levels import level
 from kame_engine.errors import KameError
 from kame_engine.frames import FRAME_SAMPLES

@@ -1,6 +1,6 @@
 import pytest
 
-from kame_agent.oracle.words import agrees, is_noise, sounds_unfinished, words_of
+from kame_agent.words import agrees, is_noise, sounds_unfinished, words_of
 
 
 @pytest.mark.parametrize(

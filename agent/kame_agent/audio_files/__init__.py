@@ -1,0 +1,1 @@
+"""Reading audio files, in any usual format."""
