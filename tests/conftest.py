@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 
 # Triton decides when it is imported whether kernels run in its interpreter.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell starts a background job with SIGINT ignored, and the servers that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
