@@ -4,6 +4,10 @@ import re
 
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9fff])\w)+(?:'\w+)?")
 _NOISES = re.compile(r"a+h+e*m*|h*m+|u+[hm]+|ugh|erm|cough(s|ing)?")
+_TIME = re.compile(
+    r"\b(today|tonight|tomorrow|yesterday|now|date|time|clock|late|until"
+    r"|(what|what's the|which|this|next|last|current) (day|week|weekend|month|year))\b"
+)
 _DANGLING = "a an and the but or because my your our their um uh about at for from in is of on to with"
 
 _YES = {
@@ -50,6 +54,11 @@ def sounds_unfinished(text: str, language: str) -> bool:
     return (
         language == "en" and not text.endswith("?") and any(word in _DANGLING.split() for word in words_of(text)[-1:])
     )
+
+
+def speaks_of_time(text: str) -> bool:
+    """Whether an answer may need the date or the time. It knows English only."""
+    return bool(_TIME.search(" ".join(words_of(text))))
 
 
 def agrees(text: str, language: str) -> bool:

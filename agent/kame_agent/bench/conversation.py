@@ -26,7 +26,7 @@ from kame_agent.local.cores import usable_cores
 from kame_agent.oracle.activity import VoiceActivity, audio_frame
 from kame_agent.oracle.history import History
 from kame_agent.oracle.listener import END_OF_TURN
-from kame_agent.oracle.prompt import system_prompt
+from kame_agent.oracle.prompt import Prompt
 from kame_agent.oracle.providers import build_llm, build_stt
 from kame_agent.oracle_config import OracleConfig, Provider
 from kame_agent.oracle_setup import call_options, start_oracle
@@ -101,7 +101,7 @@ class _Sequential:
         self.recogniser = build_stt(config.stt, config.language)
         self.model = build_llm(config.llm)
         self.activity = VoiceActivity()
-        self._system = system_prompt(instructions, config.language.partition("-")[0], config.timezone, False, False)
+        self._system = Prompt(config, duplex=False, instructions=instructions).system()
         self._history = History(config.history_chars)
         self._line = line
         self._audio: deque[np.ndarray] = deque()

@@ -1,7 +1,6 @@
 """One call's oracle: it joins the recogniser and the LLM to the speaker's hints."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from kame_agent.oracle.faults import Faults, ProviderName
 from kame_agent.oracle.feed import HintFeed
 from kame_agent.oracle.history import History
 from kame_agent.oracle.listener import Listener, Turn
-from kame_agent.oracle.prompt import system_prompt
+from kame_agent.oracle.prompt import Prompt
 from kame_agent.oracle.providers import build_llm, build_stt, plugin, without_stalling
 from kame_agent.oracle.toolbox import Status, Toolbox
 from kame_agent.oracle_config import OracleConfig, Provider, Usage
@@ -63,9 +62,8 @@ class Tandem:
     def __init__(self, config: OracleConfig, recogniser: stt.STT | None, model: llm.LLM | None, call: CallSide) -> None:
         self._config = config
         self._model = model
-        self._instructions = call.instructions
-        self._facts = call.facts
         self._duplex = duplex = call.speaker.kind != "cascade"
+        self._prompt = Prompt(config, duplex, call.instructions, call.facts)
         self._now = call.now
         self._emit = call.emit
         self._say_exactly = call.say if duplex else None
@@ -83,7 +81,6 @@ class Tandem:
         self._shown: tuple[str, str, bool] | None = None
         self._published: tuple[str, str, bool] | None = None
         self._idle = asyncio.Event()
-        self._set_clock()
         self._listener = self._drafter = None
         if recogniser:
             interval = DUPLEX_PARTIAL_SECONDS if duplex else CASCADE_PARTIAL_SECONDS
@@ -146,6 +143,10 @@ class Tandem:
         return self._listener is not None and self._listener.hearing
 
     @property
+    def _system(self) -> str:
+        return self._prompt.system(tools=bool(self.toolbox.tools))
+
+    @property
     def _answering(self) -> bool:
         if not (drafter := self._drafter):
             return False
@@ -167,7 +168,7 @@ class Tandem:
             while isinstance(self._model, LocalLLM) and await self._idle.wait():
                 self._idle.clear()
                 if not self.busy:
-                    self._set_clock()
+                    self._prompt.set_clock()
                     await self._model.prime(self.history.to_continue(self._system), self.toolbox.tools)
 
     async def hear(self, frame: Samples, muted: bool = False) -> Hint | None:
@@ -192,12 +193,10 @@ class Tandem:
         self._take_turn(Turn(self._typed, text, "final", self._now(), self._now()))
 
     def instruct(self, instructions: str | None, facts: Sequence[str]) -> None:
-        self._instructions, self._facts = instructions, tuple(facts)
-        self._set_clock()
+        self._prompt.instructions, self._prompt.facts = instructions, tuple(facts)
 
     def equip(self, tools: Sequence[llm.Tool]) -> None:
         self.toolbox.equip(tools)
-        self._set_clock()
 
     def say(self, hint: Hint) -> None:
         """Put `hint` in the place of the present draft. One that still waits for its tool is spoken afterwards."""
@@ -238,8 +237,8 @@ class Tandem:
     def _take_turn(self, turn: Turn) -> None:
         drafter = self._drafter
         is_new = not (drafter and drafter.turn and drafter.turn.id == turn.id)
-        if is_new and time.monotonic() - self._clock_set > CLOCK_SECONDS:
-            self._set_clock()
+        if is_new and self._prompt.clock_age > CLOCK_SECONDS:
+            self._prompt.set_clock()
         if turn.text != UNPROMPTED:
             self.history.user(turn.id, turn.text)
         if drafter:
@@ -252,6 +251,7 @@ class Tandem:
         turn = self._drafter.turn if self._drafter else None
         whole = turn is not None and turn.text == UNPROMPTED
         context = (self.history.to_continue if whole else self.history.to_answer)(self._system)
+        self._prompt.tell_time(context)
         if turn and self._request and self._request[0] == turn.id and self._request[1]:
             context.items.append(llm.ChatMessage(role="system", content=[self._request[1]]))
         return context
@@ -297,14 +297,6 @@ class Tandem:
     def _may_act(self) -> bool:
         typed = self._drafter and self._drafter.turn and self._drafter.turn.id == self._typed
         return bool(typed) or not self._listener or self._listener.quiet_seconds >= SECOND_THOUGHTS_SECONDS
-
-    def _set_clock(self) -> None:
-        """The time is held still for a turn, or the LLM's cache of the prompt would be lost halfway."""
-        self._clock_set = time.monotonic()
-        tools = bool(self.toolbox.tools)
-        self._system = system_prompt(
-            self._instructions, self._language, self._config.timezone, self._duplex, tools, self._facts
-        )
 
     def _faults(self, name: ProviderName) -> Faults:
         def tell(message: str, retry_in: float | None) -> None:

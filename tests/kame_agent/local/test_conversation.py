@@ -53,12 +53,6 @@ async def oracle():
         yield config
 
 
-@pytest.fixture(autouse=True)
-def _one_prompt(monkeypatch):
-    """The prompt holds the time, and any change to it can change a small model's answer."""
-    monkeypatch.setattr(prompt, "datetime", SimpleNamespace(now=lambda: datetime(2027, 1, 5, 9, 30, tzinfo=UTC)))
-
-
 def seconds(length):
     return silence(round(length * SAMPLE_RATE))
 
@@ -93,6 +87,13 @@ async def test_spoken_questions_are_answered_in_the_transcript_and_audibly(oracl
         pattern = "(?i)" + expected.replace("seven", "seven|7")
         answered.append([text for text in (line.said(), heard.alternatives[0].text) if not re.search(pattern, text)])
     assert answered.count([]) >= 5, answered
+
+
+async def test_the_small_llm_tells_the_date_when_asked(oracle, monkeypatch):
+    monkeypatch.setattr(prompt, "datetime", SimpleNamespace(now=lambda: datetime(2031, 3, 9, 9, 30, tzinfo=UTC)))
+    async with converse(replace(oracle, timezone="UTC")) as line:
+        await line.type("What's the date?")
+    assert "March 9" in line.said() and line.said("user") == "What's the date?"
 
 
 async def test_half_a_minute_of_speech_is_one_whole_turn(oracle):

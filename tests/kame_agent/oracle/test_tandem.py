@@ -12,6 +12,7 @@ import pytest
 from livekit.agents import APIConnectionError, stt
 
 from kame_agent.events import Draft, ProviderFault, StateChange, ToolCall
+from kame_agent.local.catalog import SMALL_LLM
 from kame_agent.oracle import faults
 from kame_agent.oracle_config import OracleConfig, Provider, Usage
 from kame_agent.speakers.echo import EchoSpeaker
@@ -60,6 +61,21 @@ async def test_a_call_greets_answers_and_remembers(monkeypatch):
     assert [draft.heard for draft in line.of(Draft) if draft.done] == ["Capital of France?", "How many live there?"]
     assert line.call.usage == Usage(2, 200, 20)
     assert "for OpenAI only" not in server.keys
+
+
+@pytest.mark.parametrize(
+    "turn, timed",
+    [("What day is it?", True), ("Is today's match on?", True), ("How many days are in a week?", False)],
+)
+async def test_the_small_llm_is_told_the_time_only_with_a_turn_that_speaks_of_it(turn, timed):
+    async with OpenAIServer.start(in_turn(PARIS)) as server:
+        config = oracle(server, llm=Provider("openai", SMALL_LLM, server.url))
+        async with converse(config) as line:
+            await line.type(turn)
+            await line.type("Capital of France?")
+    first, second = ([message["content"] for message in each["messages"]] for each in server.requests)
+    assert ["Clock" in text for text in first] == [False, timed] and first[1].endswith(turn)
+    assert second == [first[0], turn, PARIS.text, "Capital of France?"]
 
 
 async def test_drafts_are_hidden_unless_shown():
