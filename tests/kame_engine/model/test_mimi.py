@@ -1,4 +1,4 @@
-"""Full-size Mimi with seeded weights, against both published implementations, each through its own saved file."""
+"""Full-size Mimi against both published implementations: seeded, through the file that each saves, and trained."""
 
 import pytest
 import torch
@@ -10,12 +10,13 @@ from kame_engine.checkpoint.seeded import SeededWeights
 from kame_engine.checkpoint.stored import kyutai_weights
 from kame_engine.checkpoint.tensor_file import TensorFile
 from kame_engine.checkpoint.transformers_mimi import is_transformers_mimi, transformers_mimi_weights
+from kame_engine.hub import fetch_file
 from kame_engine.model.builder import Builder
 from kame_engine.model.config import MimiConfig
 from kame_engine.model.layout import mimi_layout
 from kame_engine.model.mimi import Mimi
 from kame_engine.model.rows import Rows
-from tests.support import REFERENCE
+from tests.support import REFERENCE, SPEECH
 from tests.support.engine import read_frames, relative_error
 from tests.support.published import require_package
 
@@ -36,18 +37,29 @@ def seed(model):
     return model.eval()
 
 
-def assert_agrees(weights, config, codes, audio):
+def assert_agrees(weights, config, codes, audio, frames=AUDIO):
     weights.check(mimi_layout(config, 8).shapes, unused=lambda name: "._codebook." in name)
     mimi = Mimi(config, 8, Builder(weights, CPU, panels=True))
     encoder, decoder = mimi.new_encoder_state(2), mimi.new_decoder_state(2)
-    steps = [Rows.of([(1, step)], CPU) for step in range(len(AUDIO))]
+    steps = [Rows.of([(1, step)], CPU) for step in range(len(frames))]
     our_codes = torch.cat(
-        [mimi.encode(encoder, rows, frame[None], 8) for rows, frame in zip(steps, AUDIO, strict=True)]
+        [mimi.encode(encoder, rows, frame[None], 8) for rows, frame in zip(steps, frames, strict=True)]
     )
     our_audio = torch.cat([mimi.decode(decoder, rows, each[None]) for rows, each in zip(steps, codes, strict=True)])
     assert len(codes.unique()) > 24
     assert torch.equal(our_codes, codes)
     assert relative_error(our_audio, audio) < 1e-4
+
+
+def through_moshi(mimi, frames):
+    with mimi.streaming(1):
+        codes = [mimi.encode(frame[None, None]) for frame in frames]
+        return torch.cat(codes)[..., 0], torch.cat([mimi.decode(each)[0] for each in codes])
+
+
+def through_transformers(mimi, frames):
+    codes = mimi.encode(frames.view(1, 1, -1), num_quantizers=8).audio_codes
+    return codes[0].T, mimi.decode(codes).audio_values.view_as(frames)
 
 
 def test_against_the_moshi_package(tmp_path):
@@ -56,11 +68,8 @@ def test_against_the_moshi_package(tmp_path):
 
     theirs = seed(get_mimi(None))
     save_file(theirs.state_dict(), tmp_path / "mimi.safetensors")
-    with theirs.streaming(1):
-        codes = [theirs.encode(frame[None, None]) for frame in AUDIO]
-        audio = torch.cat([theirs.decode(each)[0] for each in codes])
     weights = kyutai_weights(TensorFile(tmp_path / "mimi.safetensors"))
-    assert_agrees(weights, MimiConfig(), torch.cat(codes)[..., 0], audio)
+    assert_agrees(weights, MimiConfig(), *through_moshi(theirs, AUDIO))
 
 
 @pytest.mark.parametrize("names", ["as published", "as in memory"])
@@ -80,10 +89,32 @@ def test_against_transformers(tmp_path, names):
             tensors = {name.replace(nested, flat): tensor for name, tensor in tensors.items()}
         assert {"encoder.layers.0.conv.weight", "downsample.conv.weight"} <= tensors.keys()
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
-    codes = theirs.encode(AUDIO.view(1, 1, -1), num_quantizers=8).audio_codes
-    audio = theirs.decode(codes).audio_values.view_as(AUDIO)
 
     file, config = TensorFile(tmp_path / "model.safetensors"), parse_mimi(Keys.read(tmp_path / "config.json"))
     assert is_transformers_mimi(file)
     assert config == MimiConfig()
-    assert_agrees(transformers_mimi_weights(file, config), config, codes[0].T, audio)
+    assert_agrees(transformers_mimi_weights(file, config), config, *through_transformers(theirs, AUDIO))
+
+
+@pytest.mark.slow
+def test_trained_weights_on_speech():
+    require_package("moshi")
+    require_package("transformers")
+    import transformers
+    from moshi.models.loaders import get_mimi
+
+    from tests.support.audio import read_audio
+
+    config = MimiConfig()
+    speech = torch.cat([torch.from_numpy(read_audio(path)) for path in sorted(SPEECH.glob("*.wav"))]).view(-1, 1920)
+    weights = transformers_mimi_weights(TensorFile(fetch_file("kyutai/mimi", "model.safetensors", print)), config)
+    # Past its attention window, transformers' pass over a whole file differs from Kyutai's stream.
+    window = speech[: config.context // config.positions - 1]
+    theirs = transformers.MimiModel.from_pretrained("kyutai/mimi")
+    assert_agrees(weights, config, *through_transformers(theirs, window), window)
+
+    theirs = get_mimi(None)
+    for name, tensor in theirs.state_dict().items():
+        tensor.copy_(torch.ones(1) if name.endswith("initialized") else weights.read(name, tensor.shape))
+    assert len(speech) > len(window) + 50
+    assert_agrees(weights, config, *through_moshi(theirs, speech), speech)
