@@ -19,6 +19,7 @@ from kame_agent.phone.options import PhoneOptions, phone_options
 from kame_agent.process import Drain
 from kame_agent.settings import Settings
 from kame_agent.worker.admission import Admission, NoSlots, must_refuse, was_replaced
+from kame_agent.worker.draining import drain_worker
 from kame_agent.worker.health import AgentHealth
 from kame_agent.worker.job import end_job, prepare_process, start_job
 from kame_agent.worker.reports import ReportedSlots, receiving
@@ -41,11 +42,12 @@ async def run_agent(
     access = LiveKitAccess.from_settings(settings)
     await access.check()
     server = _build_server(access, options, health.load)
+    admission = Admission(access, health)
 
     def registered(*_: object) -> None:
         if not health.server:
             health.server = server
-            drain.include(partial(server.drain, timeout=None))
+            drain.include(partial(drain_worker, server, admission))
         log.info("The agent is registered with LiveKit at %s. %s", access.url, _how_to_reach(settings.agent_name))
         if on_ready:
             on_ready()
@@ -53,7 +55,7 @@ async def run_agent(
     server.rtc_session(
         partial(_enter_job, engines, options, await phone_options(settings, options), settings.allow_hints),
         agent_name=settings.agent_name or "",
-        on_request=Admission(access, health).consider,
+        on_request=admission.consider,
         on_session_end=end_job,
     )
     server.on("worker_registered", registered)

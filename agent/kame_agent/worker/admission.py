@@ -48,6 +48,8 @@ class Admission:
         self._health = health
         self._passed: deque[str] = deque(maxlen=REMEMBERED_OFFERS)
         self._taken: deque[Job] = deque(maxlen=REMEMBERED_OFFERS)
+        self.starting = 0
+        """Jobs that are accepted, and may have no process yet."""
 
     async def consider(self, request: JobRequest) -> None:
         job, health = request.job, self._health
@@ -71,7 +73,11 @@ class Admission:
             self._taken.append(job)
         health.jobs.inc()
         accepting = request.accept(name="KAME", identity=identity, attributes={STATE_ATTRIBUTE: "initializing"})
-        await asyncio.gather(accepting, self._mark_taken(job))
+        self.starting += 1
+        try:
+            await asyncio.gather(accepting, self._mark_taken(job))
+        finally:
+            self.starting -= 1
 
     async def _mark_taken(self, job: Job) -> None:
         mark = api.CreateAgentDispatchRequest(room=job.room.name, agent_name=TAKEN, metadata=job.dispatch_id)
