@@ -146,7 +146,7 @@ class MovingCall(OpenCall):
             async with asyncio.timeout(lost_at + GIVE_UP_SECONDS - time.monotonic()):
                 new = await self._search(old)
         except TimeoutError:
-            raise CallError(fault.code, f"{fault} No engine had room for the call.") from None
+            raise CallError(fault.code, f"{fault} No engine had room for the call, or answered in time.") from None
         if new is None:
             self._deliver(*self._ledger.close(), End())
             return None
