@@ -14,12 +14,15 @@ from tests.support import missing
 
 @cache
 def voice(name=None):
+    """Without Piper's noise, so that a test hears the same speech on every run."""
     if not importlib.util.find_spec("piper"):
         missing("piper-tts", "`make setup` installs it.")
     try:
-        return Voice(name, "en", lambda progress: None)
+        steady = Voice(name, "en", lambda progress: None)
     except KameError as error:
         missing("A voice", str(error))
+    steady._piper.config.noise_scale = steady._piper.config.noise_w_scale = 0
+    return steady
 
 
 def prepare():
