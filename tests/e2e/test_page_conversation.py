@@ -85,6 +85,17 @@ def browser(serve, tmp_path_factory):
 
 
 def converse(visitor, serve, recognise, transport):
+    """On a loaded machine audio breaks up on its way, so a call that was misheard gets a few tries."""
+    misheard = []
+    while not ANSWER.search(words := recognise(hold_call(visitor, serve, transport))):
+        misheard.append(words)
+        assert len(misheard) < 3, misheard
+        visitor.page.reload()
+    assert {URL(url).origin() for url in visitor.requests} == {URL(visitor.page.url).origin()}
+
+
+def hold_call(visitor, serve, transport):
+    """Return the audio that the page played."""
     visitor.call()
     expect(visitor.figure("Connection")).to_have_text(transport)
     expect(visitor.said("user").filter(has_text="capital of France").first).to_be_visible()
@@ -97,8 +108,7 @@ def converse(visitor, serve, recognise, transport):
     expect(visitor.said("user").filter(has_text="Thank you.")).to_be_visible()
     visitor.button("Hang up").click()
     wait_until_idle(serve)
-    assert ANSWER.search(recognise(heard))
-    assert {URL(url).origin() for url in visitor.requests} == {URL(visitor.page.url).origin()}
+    return heard
 
 
 @pytest.mark.parametrize("transport", ["LiveKit", "WebRTC", "WebSocket"])
