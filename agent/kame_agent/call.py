@@ -141,7 +141,8 @@ class Call:
         """Speak exactly `text`, with the speaker muted. With no audio and no voice, it can only be a hint."""
         if audio is None and self._options.voice:
             try:
-                audio = await asyncio.wait_for(self._options.voice(text), VOICE_SECONDS)
+                async with asyncio.timeout(VOICE_SECONDS):
+                    audio = await self._options.voice(text)
             except Exception as error:
                 log.warning("The voice failed (%s), so its words are only a hint.", type(error).__name__)
         if audio is not None:

@@ -74,12 +74,12 @@ async def start_child(
         yield child
     finally:
         process.stdin.close()
-        try:
-            await asyncio.wait_for(process.wait(), STOP_SECONDS)
-        except TimeoutError:
+        exited = asyncio.create_task(process.wait())
+        await asyncio.wait([exited], timeout=STOP_SECONDS)
+        if not exited.done():
             with suppress(ProcessLookupError):
                 process.kill()
-            await process.wait()
+        await exited
 
 
 async def keep_alive(run_once: Callable[[Callable[[], None]], Awaitable[None]]) -> None:

@@ -117,7 +117,8 @@ class EngineServer:
 
     async def _converse(self, socket: web.WebSocketResponse) -> None:
         try:
-            opening = await asyncio.wait_for(_receive(socket), OPEN_SECONDS)
+            async with asyncio.timeout(OPEN_SECONDS):
+                opening = await _receive(socket)
         except TimeoutError:
             opening = None
         if not isinstance(opening, Open):

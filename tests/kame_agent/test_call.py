@@ -137,3 +137,16 @@ async def test_a_call_reports_its_measures_under_its_id(monkeypatch):
     assert (measures["llm_requests"], measures["prompt_tokens"], measures["completion_tokens"]) == ([1], [100], [10])
     assert len(measures["response_seconds"]) == len(measures["oracle_delay_seconds"]) == 1
     assert ids == {line.call.id} and telemetry.call_id.get() is None
+
+
+async def test_words_that_are_stopped_just_as_the_voice_has_them_stay_stopped():
+    """Otherwise a call that is ended as its notice begins would wait for ever to have played it."""
+
+    async def overtaken(text):
+        saying.cancel()
+        return await voice(text)
+
+    async with converse(None, voice=overtaken) as line:
+        saying = asyncio.create_task(line.call.say(NOTICE))
+        await asyncio.wait([saying])
+    assert saying.cancelled() and not line.said()

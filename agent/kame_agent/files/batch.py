@@ -64,7 +64,8 @@ class Batch:
                     )
                 except CallError:
                     with suppress(TimeoutError):  # If the speaker has died, it knows why.
-                        await asyncio.wait_for(speaker.child.failure(), LAST_WORDS_SECONDS)
+                        async with asyncio.timeout(LAST_WORDS_SECONDS):
+                            await speaker.child.failure()
                     raise
 
     async def _share_out(

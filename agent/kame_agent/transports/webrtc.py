@@ -78,7 +78,8 @@ class WebRtcTransport:
         self._call = call
         self._send(messages.ready(call))
         try:
-            await asyncio.wait_for(self._settled.wait(), CONNECT_SECONDS)
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await self._settled.wait()
         except TimeoutError:
             raise CallError("no_connection", "WebRTC did not connect. Allow UDP, or give an --ice-server.") from None
 
@@ -94,7 +95,8 @@ class WebRtcTransport:
             closed = asyncio.Event()
             self._channel.on("close", closed.set)
             with suppress(TimeoutError):
-                await asyncio.wait_for(closed.wait(), GOODBYE_SECONDS)
+                async with asyncio.timeout(GOODBYE_SECONDS):
+                    await closed.wait()
 
     async def close(self) -> None:
         await self._peer.close()

@@ -77,7 +77,8 @@ class Switchboard:
             for cutoff in self._cutoffs:
                 cutoff.reschedule(0)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.drain(), GOODBYE_SECONDS)
+                async with asyncio.timeout(GOODBYE_SECONDS):
+                    await self.drain()
 
     async def drain(self) -> None:
         """Refuse new calls from now on, and return once the last has ended."""

@@ -104,7 +104,8 @@ async def in_room(url: str, token: str) -> AsyncIterator[tuple[rtc.AudioStream, 
         source = rtc.AudioSource(SAMPLE_RATE, 1, queue_size_ms=20)
         options = rtc.TrackPublishOptions(source=rtc.TrackSource.SOURCE_MICROPHONE, dtx=False)
         await room.local_participant.publish_track(rtc.LocalAudioTrack.create_audio_track("voice", source), options)
-        stream = rtc.AudioStream(await asyncio.wait_for(tracks.get(), CONNECT_SECONDS), sample_rate=SAMPLE_RATE)
+        async with asyncio.timeout(CONNECT_SECONDS):
+            stream = rtc.AudioStream(await tracks.get(), sample_rate=SAMPLE_RATE)
         try:
             yield stream, source
         finally:

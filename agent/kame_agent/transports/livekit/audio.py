@@ -102,7 +102,8 @@ class Voice:
     async def wait_for_listener(self) -> None:
         """So that the first word is heard; but not everyone subscribes."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.publication.wait_for_subscription(), SUBSCRIBE_SECONDS)
+            async with asyncio.timeout(SUBSCRIBE_SECONDS):
+                await self.publication.wait_for_subscription()
 
     async def recite(self, audio: Samples) -> None:
         """Play a recording where no Call is playing, and return once it has been heard."""
