@@ -73,7 +73,8 @@ def serve(recognise):
     if not shutil.which("livekit-server"):
         missing("livekit-server", "`.ci/run` installs it.")
     public = f"https://{ADDRESS}:{free_port()}/kame"
-    with start_serve("--model", "cpu", "--livekit", "--public-url", public, "--drafts", "show") as running:
+    speaker = ("--model", "cpu", "--voice", models.voice_file())
+    with start_serve(*speaker, "--livekit", "--public-url", public, "--drafts", "show") as running:
         yield running
 
 
@@ -85,17 +86,6 @@ def browser(serve, tmp_path_factory):
 
 
 def converse(visitor, serve, recognise, transport):
-    """On a loaded machine audio breaks up on its way, so a call that was misheard gets a few tries."""
-    misheard = []
-    while not ANSWER.search(words := recognise(hold_call(visitor, serve, transport))):
-        misheard.append(words)
-        assert len(misheard) < 3, misheard
-        visitor.page.reload()
-    assert {URL(url).origin() for url in visitor.requests} == {URL(visitor.page.url).origin()}
-
-
-def hold_call(visitor, serve, transport):
-    """Return the audio that the page played."""
     visitor.call()
     expect(visitor.figure("Connection")).to_have_text(transport)
     expect(visitor.said("user").filter(has_text="capital of France").first).to_be_visible()
@@ -108,7 +98,8 @@ def hold_call(visitor, serve, transport):
     expect(visitor.said("user").filter(has_text="Thank you.")).to_be_visible()
     visitor.button("Hang up").click()
     wait_until_idle(serve)
-    return heard
+    assert ANSWER.search(recognise(heard))
+    assert {URL(url).origin() for url in visitor.requests} == {URL(visitor.page.url).origin()}
 
 
 @pytest.mark.parametrize("transport", ["LiveKit", "WebRTC", "WebSocket"])

@@ -1,28 +1,43 @@
 """The local models, for tests that use the real ones."""
 
 import asyncio
+import atexit
 import importlib.util
+import json
+import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 
 from kame_agent.local.catalog import CPU_TIER
 from kame_agent.local.store import converted
-from kame_agent.local.voice import Voice
+from kame_agent.local.voice import Voice, fetch_voice
 from kame_engine.errors import KameError
 from tests.support import missing
 
 
 @cache
-def voice(name=None):
-    """Without Piper's noise, so that a test hears the same speech on every run."""
+def voice_file():
+    """The default voice without Piper's noise, so that a test hears the same speech on every run."""
     if not importlib.util.find_spec("piper"):
         missing("piper-tts", "`make setup` installs it.")
     try:
-        steady = Voice(name, "en", lambda progress: None)
+        model = fetch_voice(None, "en", lambda progress: None)
     except KameError as error:
         missing("A voice", str(error))
-    steady._piper.config.noise_scale = steady._piper.config.noise_w_scale = 0
+    config = json.loads(Path(f"{model}.json").read_bytes())
+    config["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    steady = Path(tempfile.mkdtemp(), model.name)
+    atexit.register(shutil.rmtree, steady.parent)
+    steady.symlink_to(model)
+    Path(f"{steady}.json").write_text(json.dumps(config))
     return steady
+
+
+@cache
+def voice():
+    return Voice(str(voice_file()), "en", lambda progress: None)
 
 
 def prepare():
