@@ -74,6 +74,7 @@ async def start_child(
         yield child
     finally:
         process.stdin.close()
+        # This often runs in a cancelled task, where asyncio.timeout raises no TimeoutError before Python 3.11.3.
         exited = asyncio.create_task(process.wait())
         await asyncio.wait([exited], timeout=STOP_SECONDS)
         if not exited.done():

@@ -10,6 +10,7 @@ from kame_engine.checkpoint.seeded import SeededWeights
 from kame_engine.checkpoint.stored import kyutai_weights
 from kame_engine.checkpoint.tensor_file import TensorFile
 from kame_engine.checkpoint.transformers_mimi import is_transformers_mimi, transformers_mimi_weights
+from kame_engine.frames import FRAME_SAMPLES
 from kame_engine.hub import fetch_file
 from kame_engine.model.builder import Builder
 from kame_engine.model.config import MimiConfig
@@ -106,7 +107,8 @@ def test_trained_weights_on_speech():
     from tests.support.audio import read_audio
 
     config = MimiConfig()
-    speech = torch.cat([torch.from_numpy(read_audio(path)) for path in sorted(SPEECH.glob("*.wav"))]).view(-1, 1920)
+    questions = [torch.from_numpy(read_audio(path)) for path in sorted(SPEECH.glob("*.wav"))]
+    speech = torch.cat(questions).view(-1, FRAME_SAMPLES)
     weights = transformers_mimi_weights(TensorFile(fetch_file("kyutai/mimi", "model.safetensors", print)), config)
     # Past its attention window, transformers' pass over a whole file differs from Kyutai's stream.
     window = speech[: config.context // config.positions - 1]
