@@ -46,11 +46,15 @@ class Waiter(Agent):
 
 @server.rtc_session()
 async def answer(job: JobContext) -> None:
+    async def hang_up() -> None:
+        await job.delete_room()
+
+    job.add_shutdown_callback(hang_up)  # Not on "close": the session still has events to send then.
     model = kame.DuplexModel(stt=openai.STT(), llm=openai.LLM(model="gpt-4.1"))
     session = AgentSession(llm=model, userdata=Diary())
-    session.on("close", lambda _: job.delete_room())  # Hang up, also if the engine is lost.
+    session.on("close", lambda _: job.shutdown("the call ended"))  # Also if the engine is lost.
     try:
         await session.start(Waiter(), room=job.room, room_options=kame.room_options(), record=False)
     except kame.CallError as error:
         log.error("Can't take the call: %s", error)
-        await job.delete_room()
+        job.shutdown("the call was refused")

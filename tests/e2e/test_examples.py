@@ -2,7 +2,10 @@
 
 import runpy
 import sys
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+
+from livekit import rtc
 
 from kame_agent.levels import is_quiet
 from kame_engine.client import EngineClient
@@ -27,48 +30,61 @@ def waiter(body):
     return Answer(calls=[("book_table", {"people": 2, "time": "9 pm"})])
 
 
+@asynccontextmanager
+async def open_restaurant(livekit, engine, openai):
+    variables = {"KAME_ENGINE": engine, "OPENAI_BASE_URL": openai.url, "OPENAI_API_KEY": "key"}
+    # Without --simulation, a busy machine would refuse the call.
+    command = [sys.executable, "-m", "livekit.agents", "start", EXAMPLES / "restaurant.py", "--dev", "--simulation"]
+    with start_process(command, livekit_variables(livekit) | variables) as agent:
+        await until(lambda: "registered worker" in agent.log, timeout=120)
+        yield agent
+
+
+def has_said(caller, words):
+    """On a busy machine, a stall may end a segment anywhere."""
+    chunks = [chunk for each in caller.streams if each["sender"] == caller.agent for chunk in each["chunks"]]
+    return words.replace(" ", "") in "".join(chunks).replace(" ", "")
+
+
 async def test_the_restaurant_books_a_table_exactly_once_and_says_so(livekit):
     async with serve(load(RELAY)) as engine, OpenAIServer.start(waiter) as openai:
         openai.transcribe = lambda: "A table for two at nine."
-        variables = {"KAME_ENGINE": engine, "OPENAI_BASE_URL": openai.url, "OPENAI_API_KEY": "key"}
-        # Without --simulation, a busy machine would refuse the call.
-        command = [
-            sys.executable,
-            "-m",
-            "livekit.agents",
-            "start",
-            EXAMPLES / "restaurant.py",
-            "--dev",
-            "--simulation",
-        ]
-        with start_process(command, livekit_variables(livekit) | variables) as agent:
-            await until(lambda: "registered worker" in agent.log, timeout=120)
+        async with open_restaurant(livekit, engine, openai) as agent:
             async with Caller.join(livekit) as caller:
-
-                def has_said(words):
-                    """On a busy machine, a stall may end a segment anywhere."""
-                    chunks = [
-                        chunk for each in caller.streams if each["sender"] == caller.agent for chunk in each["chunks"]
-                    ]
-                    return words.replace(" ", "") in "".join(chunks).replace(" ", "")
-
-                await until(lambda: has_said("Welcome."), timeout=200)
+                await until(lambda: has_said(caller, "Welcome."), timeout=200)
                 await caller.say(read_audio(SPEECH / "01.wav"))
-                await until(lambda: has_said("A table for 2 at 9 pm. Shall I book it?"))
+                await until(lambda: has_said(caller, "A table for 2 at 9 pm. Shall I book it?"))
                 assert "Booked a table" not in agent.log
                 await caller.room.local_participant.send_text("Yes, please.", topic="lk.chat")
-                await until(lambda: has_said("Booked for 9 pm."))
+                await until(lambda: has_said(caller, "Booked for 9 pm."))
 
             async def slot_is_free():
                 return (await EngineClient(engine).status()).free
 
             await until(slot_is_free)
+            await until(lambda: "process exiting" in agent.log)
             log = agent.log
     assert log.count("Booked a table for 2 at 9 pm") == 1
     assert "room_options" not in log and "Traceback" not in log
+    assert "the call ended" in log, "The job must end by itself: a room deleted first loses its last events."
     assert any(each["sender"] == "caller" and "for two at nine" in "".join(each["chunks"]) for each in caller.streams)
     assert not is_quiet(caller.audio)
     assert "Olive Tree" in openai.requests[-1]["messages"][0]["content"]
+
+
+async def test_the_restaurant_hangs_up_when_its_engine_is_lost_and_while_it_is_away(livekit):
+    async with AsyncExitStack() as engine_runs, OpenAIServer.start(waiter) as openai:
+        engine = await engine_runs.enter_async_context(serve(load(RELAY)))
+        async with open_restaurant(livekit, engine, openai) as agent:
+            async with Caller.join(livekit) as caller:
+                await until(lambda: has_said(caller, "Welcome."), timeout=200)
+                await engine_runs.aclose()
+                await until(lambda: caller.left_because == rtc.DisconnectReason.ROOM_DELETED)
+            assert "Can't take the call" not in agent.log
+            # The room may be gone before a microphone could be published.
+            async with Caller.join(livekit, microphone=False) as caller:
+                await until(lambda: caller.left_because == rtc.DisconnectReason.ROOM_DELETED)
+            await until(lambda: "Can't take the call" in agent.log)
 
 
 def test_the_engine_runs_as_a_library(monkeypatch, capsys):

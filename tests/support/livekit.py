@@ -71,9 +71,11 @@ class Caller:
         self.states = []
         self.streams = []
         self.legacy = []
+        self.left_because = None
         self._data = []
         self._audio = [np.zeros(0, np.float32)]
         self._tasks = []
+        self.room.on("disconnected", lambda reason: setattr(self, "left_because", reason))
         self.room.on("participant_connected", self._meet)
         self.room.on("participant_attributes_changed", lambda _, participant: self._meet(participant))
         self.room.on("track_subscribed", lambda track, _, sender: self._spawn(self._hear(track, sender)))
@@ -83,8 +85,10 @@ class Caller:
 
     @classmethod
     @asynccontextmanager
-    async def join(cls, server, room=None, identity="caller", agent_name=None, metadata="", kind="standard"):
-        """Join `room`, or a new one, with a microphone. `agent_name` and `metadata` dispatch a named agent."""
+    async def join(
+        cls, server, room=None, identity="caller", agent_name=None, metadata="", kind="standard", microphone=True
+    ):
+        """Join `room`, or a new one. `agent_name` and `metadata` dispatch a named agent."""
         grants = api.VideoGrants(room_join=True, room=room or f"room-{uuid.uuid4().hex[:8]}")
         token = api.AccessToken(server.api_key, server.api_secret).with_identity(identity).with_grants(grants)
         if agent_name:
@@ -94,15 +98,16 @@ class Caller:
             token.with_attributes({"sip.callStatus": "active"})
         caller = cls()
         await caller.room.connect(server.url, token.with_kind(kind).to_jwt())
-        async with caller._present():
+        async with caller._present(microphone=microphone):
             yield caller
 
     @asynccontextmanager
-    async def _present(self, rate=SAMPLE_RATE):
+    async def _present(self, rate=SAMPLE_RATE, microphone=True):
         try:
             for participant in self.room.remote_participants.values():
                 self._meet(participant)
-            await self.publish_microphone(rate)
+            if microphone:
+                await self.publish_microphone(rate)
             yield
         finally:
             for task in self._tasks:
