@@ -18,6 +18,7 @@ from tests.support.openai_server import Answer, OpenAIServer
 from tests.support.processes import start_process, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+IDLE_RESTAURANT = Path(__file__).parents[1] / "support" / "idle_restaurant.py"
 RELAY = REFERENCE / "relay" / "model"
 
 
@@ -33,9 +34,8 @@ def waiter(body):
 @asynccontextmanager
 async def open_restaurant(livekit, engine, openai):
     variables = {"KAME_ENGINE": engine, "OPENAI_BASE_URL": openai.url, "OPENAI_API_KEY": "key"}
-    # Without --simulation, a busy machine would refuse the call.
-    command = [sys.executable, "-m", "livekit.agents", "start", EXAMPLES / "restaurant.py", "--dev", "--simulation"]
-    with start_process(command, livekit_variables(livekit) | variables) as agent:
+    command = [sys.executable, "-m", "livekit.agents", "start", IDLE_RESTAURANT, "--dev"]
+    with start_process(command, livekit_variables(livekit) | variables | {"PYTHONPATH": str(EXAMPLES)}) as agent:
         await until(lambda: "registered worker" in agent.log, timeout=120)
         yield agent
 
