@@ -101,7 +101,8 @@ class _Sequential:
         self.recogniser = build_stt(config.stt, config.language)
         self.model = build_llm(config.llm)
         self.activity = VoiceActivity()
-        self._system = Prompt(config, duplex=False, instructions=instructions).system()
+        self._prompt = Prompt(config, duplex=False, instructions=instructions)
+        self._system = self._prompt.system()
         self._history = History(config.history_chars)
         self._line = line
         self._audio: deque[np.ndarray] = deque()
@@ -121,7 +122,9 @@ class _Sequential:
         line.exchange.heard = recognised.alternatives[0].text if recognised.alternatives else ""
         self._history.user(str(line.spoken_at), line.exchange.heard)
         times["recogniser"] = time.monotonic()
-        text = (await self.model.chat(chat_ctx=self._history.to_answer(self._system)).collect()).text
+        context = self._history.to_answer(self._system)
+        self._prompt.tell_time(context)
+        text = (await self.model.chat(chat_ctx=context).collect()).text
         times["LLM"] = time.monotonic()
         await call.hint(text)
         self._history.agent(f" {text} ")
