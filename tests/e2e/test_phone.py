@@ -82,8 +82,10 @@ async def site(_models):
         site.llm = await enter(OpenAIServer.start(receptionist))
         keys = {name.lower(): value for name, value in livekit_variables(site.server).items()}
         await set_up(Settings(**keys, sip_carrier="carrier.example"), OUR_NUMBER, print)
+        # An agent keeps its first reading of the notice, so no redial gets past one that Piper's noise slurred.
+        steady = ("--voice", models.voice_file())
         site.voice, site.echo, local = await asyncio.gather(
-            enter(on_thread(start_engine("--model", "cpu", "--max-calls", VOICE_SLOTS))),
+            enter(on_thread(start_engine("--model", "cpu", *steady, "--max-calls", VOICE_SLOTS))),
             enter(on_thread(start_engine("--model", "echo", "--max-calls", ECHO_SLOTS))),
             enter(start_local(Settings(), {"stt": Provider("local")}, False, lambda progress: None)),
         )
@@ -99,7 +101,7 @@ async def site(_models):
         site.local = await agent("local", site.voice, *patient, "--greeting", GREETING)
         site.desk, site.line, _ = await asyncio.gather(
             agent("desk", site.voice, *patient, *scripted, *targets),
-            agent("line", site.echo, *limits, "--notice", NOTICE, "--drain-seconds", 0),
+            agent("line", site.echo, *limits, *steady, "--notice", NOTICE, "--drain-seconds", 0),
             agent("brief", site.echo, "--max-call-seconds", 1, "--fallback-to", "+15105551200"),
         )
         yield site
