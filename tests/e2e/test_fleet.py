@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
@@ -9,16 +10,21 @@ import aiohttp
 import psutil
 from livekit import api
 
+from kame_agent.audio.levels import is_quiet
 from kame_agent.lines.chat import PCM_PROTOCOL
 from kame_agent.rooms.access import LiveKitAccess
 from kame_agent.rooms.admission import REPLACES
 from kame_agent.speakers.cascade import CascadeSpeaker
+from kame_agent.speakers.echo import EchoSpeaker
+from kame_agent.system.tasks import beside
 from kame_engine.client import EngineClient
+from kame_engine.serving.server import EngineServer
 from tests.support.conversation import hum
 from tests.support.fleet import cabled, is_ready, metric_reaches, metrics
-from tests.support.livekit import Caller, start_agent
+from tests.support.livekit import Caller, livekit_variables, start_agent
 from tests.support.openai_server import Answer, OpenAIServer
-from tests.support.processes import start_engine, together, until, wait_until_gone
+from tests.support.phone import Phone, SipService
+from tests.support.processes import on_thread, start_engine, start_kame, together, until, wait_until_gone
 from tests.support.web import refusal, start_serve
 
 
@@ -78,8 +84,8 @@ async def test_two_agents_and_two_engines_fill_up_and_survive_the_death_of_one_o
             family = terminate_group(survivor)
             await until(lambda: is_ready(survivor.url, "draining"))
             async with Caller.join(livekit, agent_name="fleet") as late:
-                await all_hear_their_echo(callers, 1200)
-                assert late.agent is None
+                await until(lambda: late.attributes.get("kame.error") == "stopped" and not late.agent_present)
+            await all_hear_their_echo(callers, 1200)
         assert await asyncio.to_thread(survivor.process.wait, 60) == 0
         wait_until_gone(family)
         assert "Traceback" not in survivor.log
@@ -127,6 +133,32 @@ async def test_an_agent_counts_and_logs_its_calls_but_not_their_words_and_refuse
     assert began["call_id"] in began["message"] and moved["call_id"] == began["call_id"]
     assert began["pid"] != agent.process.pid
     assert not any(word in log for word in ("zebra", "giraffe", "okapi"))
+
+
+async def test_a_phone_hears_why_and_is_transferred_while_its_only_agent_loads_or_drains(livekit):
+    async def is_turned_away(code):
+        async with Phone.call(livekit, "early") as phone:
+            await until(lambda: phone.hung_up_on)
+        assert phone.attributes["kame.error"] == code and not is_quiet(phone.audio)
+        assert sip.transfers[-1] == (phone.room_name, "tel:+15105551200")
+
+    may_load, engine = threading.Event(), EngineServer()
+    async with SipService.before(livekit) as sip, engine.listen("127.0.0.1", 0) as url, AsyncExitStack() as stack:
+        stack.callback(may_load.set)
+        await stack.enter_async_context(beside(engine.run(lambda report: may_load.wait() and EchoSpeaker(2))))
+        flags = ("--engine", url, "--agent-name", "early", "--fallback-to", "+15105551200")
+        agent = await stack.enter_async_context(on_thread(start_kame("agent", *flags, env=livekit_variables(sip))))
+        await asyncio.to_thread(agent.wait_until_ready, "turned away")
+        await is_turned_away("loading")
+        may_load.set()
+        await asyncio.to_thread(agent.wait_for_log, "registered with LiveKit")
+        async with Caller.join(livekit, agent_name="early") as caller:
+            await caller.answered()
+            agent.process.terminate()
+            await is_turned_away("stopped")
+            await all_hear_their_echo([caller], 400)
+        assert await asyncio.to_thread(agent.process.wait, 60) == 0
+        assert "Traceback" not in agent.log
 
 
 def has_unread_data(process, port):

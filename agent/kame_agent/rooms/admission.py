@@ -2,7 +2,7 @@
 
 An agent without room passes an offer on, but LiveKit tells nobody when every agent has done so. The room is then
 dispatched again. In that round an agent passes only if it is saturated itself, since its view of the engines may be
-stale. In the third it joins, if only to say that it is full.
+stale. In the third it joins, if only to say that it is full. One that is loading or draining acts as a saturated one.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from collections import deque
 from contextlib import suppress
 
 from livekit import api
-from livekit.agents import JobContext, JobRequest
+from livekit.agents import AgentServer, JobContext, JobRequest
 from livekit.protocol.agent import Job
 
 from kame_agent.call import CallOptions
@@ -35,17 +35,23 @@ TAKEN = "kame.taken"
 
 LiveKit's own list of a dispatch's jobs can lag by seconds, and so can the agent's arrival in the room.
 """
-_ONLY_TO_REFUSE = "-full"
-"""Ends the identity of a job that must turn its caller away."""
+DRAIN_POLL_SECONDS = 0.1
+_REFUSALS = {
+    ErrorCode.FULL: "This agent is at --max-rooms, or its local models are saturated. Add an agent.",
+    ErrorCode.LOADING: "This agent is still loading. Try again in a moment.",
+    ErrorCode.STOPPED: "This agent is stopping. Start another.",
+}
+"""By the code that ends the identity of a job that must turn its caller away."""
 
 
 class Admission:
-    def __init__(self, access: LiveKitAccess, health: AgentHealth) -> None:
+    def __init__(self, access: LiveKitAccess, health: AgentHealth, is_loading: bool = False) -> None:
         self._access = access
+        self._is_loading = is_loading
         self._health = health
         self._passed: deque[str] = deque(maxlen=REMEMBERED_OFFERS)
         self._taken: deque[Job] = deque(maxlen=REMEMBERED_OFFERS)
-        self.starting = 0
+        self._starting = 0
         """Jobs that are accepted, and may have no process yet."""
 
     async def consider(self, request: JobRequest) -> None:
@@ -53,28 +59,43 @@ class Admission:
         for earlier in self._taken:
             if earlier.dispatch_id == job.attributes.get(REPLACES):
                 health.take(Report(earlier.id, "over"))  # It will leave, and must not keep its own successor out.
-        passes = self._passed.count(job.room.sid)
-        if (passes < 2 and health.saturated) or (passes < 1 and health.spare_slots() < 1):
+        passes, refusal = self._passed.count(job.room.sid), self._refusal()
+        if (passes < 2 and refusal) or (passes < 1 and health.spare_slots() < 1):
             self._passed.append(job.room.sid)
             health.passed.inc()
-            patience = SATURATED_SECONDS if health.saturated and not passes else OTHERS_SECONDS
+            patience = SATURATED_SECONDS if refusal and not passes else OTHERS_SECONDS
             await request.reject(terminate=False)
             await asyncio.sleep(patience)
             await self._see_it_answered(job)
             return
         identity = f"agent-{job.id}"
-        if health.saturated:
-            identity += _ONLY_TO_REFUSE
+        if refusal:
+            identity += f"-{refusal}"
         else:
             health.expect(job.id)
             self._taken.append(job)
         health.jobs.inc()
         accepting = request.accept(name="KAME", identity=identity, attributes={STATE_ATTRIBUTE: "initializing"})
-        self.starting += 1
+        self._starting += not refusal
         try:
             await asyncio.gather(accepting, self._mark_taken(job))
         finally:
-            self.starting -= 1
+            self._starting -= not refusal
+
+    async def drain(self, server: AgentServer) -> None:
+        """Turn new rooms away, and return once those that were taken have ended."""
+        self._health.is_draining = True
+        while True:
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+            if not self._starting and all(_refusal_of(job.accept_arguments.identity) for job in server.active_jobs):
+                return
+
+    def _refusal(self) -> ErrorCode | None:
+        if self._is_loading:
+            return ErrorCode.LOADING
+        if self._health.is_draining:
+            return ErrorCode.STOPPED
+        return ErrorCode.FULL if self._health.saturated else None
 
     async def _mark_taken(self, job: Job) -> None:
         mark = api.CreateAgentDispatchRequest(room=job.room.name, agent_name=TAKEN, metadata=job.dispatch_id)
@@ -104,20 +125,24 @@ class Admission:
                 log.warning("Room %r may be left without an agent: %s", job.room.name, error)
 
 
-async def was_replaced(access: LiveKitAccess, job: Job) -> bool:
-    """Whether this agent took so long over the offer that another had the room dispatched again."""
+async def leave_if_replaced(access: LiveKitAccess, job: JobContext) -> None:
+    """Leave if this agent took so long over the offer that another had the room dispatched again."""
     with suppress(*API_FAULTS):
         async with access.api() as livekit:
-            dispatches = await livekit.agent_dispatch.list_dispatch(job.room.name)
-        if all(each.id != job.dispatch_id for each in dispatches):
-            return any(REPLACES in each.attributes for each in dispatches)
-    return False
+            dispatches = await livekit.agent_dispatch.list_dispatch(job.job.room.name)
+        is_deleted = all(each.id != job.job.dispatch_id for each in dispatches)
+        if is_deleted and any(REPLACES in each.attributes for each in dispatches):
+            await job.room.disconnect()
+            job.shutdown("another job has the room")
 
 
-async def admit(job: JobContext, engines: EnginePool, options: CallOptions) -> EnginePool:
-    """Return where the job's call gets its slot, unless the job was accepted only to say that the agent is full."""
-    if job.local_participant_identity.endswith(_ONLY_TO_REFUSE):
-        raise CallError(
-            ErrorCode.FULL, "This agent is at --max-rooms, or its local models are saturated. Add an agent."
-        )
+async def admit(job: JobContext, engines: EnginePool | None, options: CallOptions) -> EnginePool:
+    """Return where the job's call gets its slot, unless the job was accepted only to turn its caller away."""
+    if refusal := _refusal_of(job.local_participant_identity):
+        raise CallError(refusal, _REFUSALS[refusal])
+    assert engines
     return engines
+
+
+def _refusal_of(identity: str) -> ErrorCode | None:
+    return next((code for code in _REFUSALS if identity.endswith(f"-{code}")), None)

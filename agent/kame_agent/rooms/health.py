@@ -34,6 +34,8 @@ class AgentHealth:
     def __init__(self, metrics: CallMetrics, max_rooms: int | None = None) -> None:
         self.server: AgentServer | None = None
         """Set once it has registered."""
+        self.registered = asyncio.Event()
+        self.is_draining = False
         self._metrics = metrics
         self._max_rooms = max_rooms
         self._engines: Survey = {}
@@ -66,7 +68,7 @@ class AgentHealth:
         """The load that LiveKit dispatches by. It is read on another thread."""
         total = sum(status.total for status in ready(self._engines))
         used = 1 - free_slots(self._engines) / total if total else 1
-        return FULL_LOAD * min(max(used, self._own_load()), 1)
+        return FULL_LOAD * min(max(used, self._own_load(), self.is_draining), 1)
 
     def expect(self, job: str) -> None:
         """Count a job from its acceptance, since its process may take seconds to start."""
@@ -98,7 +100,7 @@ class AgentHealth:
         """Why a call in a room would not be answered now, if it would not."""
         if self.server is None:
             return "starting"
-        if self.server.draining:
+        if self.is_draining:
             return "draining"
         if stopped := down():
             return stopped

@@ -1,6 +1,7 @@
 """What a job tells its worker: when it holds a slot, how its call ended, and the call's measures."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,8 +25,9 @@ class Report:
 class JobReporter(Observer):
     """The job's side: it reports on the job's call."""
 
-    def __init__(self, job: str) -> None:
+    def __init__(self, job: str, send: Callable[[Report], object] = send_to_worker) -> None:
         self._job = job
+        self._send = send
         self._measures: list[tuple[Measure, float]] = []
 
     def refused(self, code: str) -> None:
@@ -53,4 +55,4 @@ class JobReporter(Observer):
 
     def _report(self, stage: Stage, outcome: str | None = None) -> None:
         measures, self._measures = self._measures, []
-        send_to_worker(Report(self._job, stage, outcome, measures))
+        self._send(Report(self._job, stage, outcome, measures))

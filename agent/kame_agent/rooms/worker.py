@@ -18,8 +18,7 @@ from kame_agent.call import CallOptions
 from kame_agent.fleet.pool import EnginePool
 from kame_agent.host import Host
 from kame_agent.rooms.access import LiveKitAccess
-from kame_agent.rooms.admission import Admission, admit, was_replaced
-from kame_agent.rooms.draining import drain_worker
+from kame_agent.rooms.admission import Admission, admit, leave_if_replaced
 from kame_agent.rooms.health import AgentHealth
 from kame_agent.rooms.job import end_job, import_for_calls, prepare_process, start_job
 from kame_agent.rooms.job_calls import JobCalls, JobUpdate, send_update
@@ -37,14 +36,8 @@ MAX_IDLE_PROCESSES = 4
 PROCESS_START_SECONDS = 60
 
 
-async def run_agent(
-    settings: Settings,
-    host: Host,
-    health: AgentHealth,
-    drain: Drain,
-    on_ready: Callable[[], object] | None = None,
-) -> None:
-    """Take calls until cancelled. `on_ready` is called whenever LiveKit has registered this worker."""
+async def run_agent(settings: Settings, host: Host, health: AgentHealth, drain: Drain) -> None:
+    """Take calls until cancelled."""
     access, engines, options = LiveKitAccess.from_settings(settings), host.engines, host.options
     assert engines
     await access.check()
@@ -57,10 +50,9 @@ async def run_agent(
     def registered(*_: object) -> None:
         if not health.server:
             health.server = server
-            drain.include(partial(drain_worker, server, admission))
+            drain.include(partial(admission.drain, server))
         log.info("The agent is registered with LiveKit at %s. %s", access.url, _how_to_reach(settings.agent_name))
-        if on_ready:
-            on_ready()
+        health.registered.set()
 
     server.rtc_session(
         partial(_enter_job, engines, latest, access, settings.allow_hints),
@@ -101,9 +93,7 @@ async def _enter_job(
         import_for_calls(options)
     options = replace(options, observers=(*options.observers, reporter, Updates(partial(send_update, job.job.id))))
     await start_job(partial(admit, job, engines), options, access, allow_hints, job)
-    if await was_replaced(access, job.job):
-        await job.room.disconnect()
-        job.shutdown("another job has the room")
+    await leave_if_replaced(access, job)
 
 
 def _build_server(access: LiveKitAccess, latest: LatestOptions, load: Callable[[], float]) -> AgentServer:

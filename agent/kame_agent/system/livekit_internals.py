@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from livekit.agents import AgentServer, AgentSession, JobContext, llm, stt
+    from livekit.agents import AgentSession, JobContext, llm, stt
     from livekit.agents.voice import SpeechHandle
     from livekit.agents.voice.room_io import AudioInputOptions
 
@@ -24,12 +24,6 @@ def finish_before_exit(job: "JobContext", task: asyncio.Task[None]) -> None:
     """Have `task` cancelled and awaited, still in the room, if the worker is killed. No public hook runs then."""
     with suppress(AttributeError):
         job._track_pending_task(task, name="the call")
-
-
-async def stop_taking_jobs(server: "AgentServer") -> None:
-    """Start a drain. LiveKit's own wait never yields if it meets a job that has just ended, so it gets no time."""
-    with suppress(TimeoutError):
-        await server.drain(timeout=-1)
 
 
 def keep_hearing_ctrl_c() -> None:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from kame_agent.fleet.pool import EnginePool
 from kame_agent.host import Host
@@ -25,6 +26,9 @@ from kame_agent.web.tls import tls_context
 from kame_agent.web.tunnel import check_tunnel, open_tunnel
 from kame_engine.protocol import Capabilities, Progress
 from kame_engine.serving.network import listening
+
+if TYPE_CHECKING:
+    from kame_agent.rooms.health import AgentHealth
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +63,11 @@ async def serve_everything(settings: Settings, drain: Drain) -> None:
         if settings.livekit_url or settings.model_name != "echo":
             # The oracle and the agent need it, and on the loop its import would hold up the page for seconds.
             await asyncio.to_thread(import_module, "livekit.agents")
+        health = await stack.enter_async_context(_stand_in(settings, host)) if settings.livekit_url else None
         await stack.enter_async_context(assistants.start(await loading))
-        if settings.livekit_url:
+        if health:
             host.progress = Progress("Connecting to LiveKit")
-            await stack.enter_async_context(_agent(settings, host, drain))
+            await stack.enter_async_context(_agent(settings, host, health, drain))
         stack.push_async_callback(host.stop)
         host.is_loaded = True
         drain.include(host.drain)
@@ -112,13 +117,21 @@ async def _sip_line(settings: Settings, host: Host, drain: Drain) -> AsyncIterat
 
 
 @asynccontextmanager
-async def _agent(settings: Settings, host: Host, drain: Drain) -> AsyncIterator[None]:
+async def _stand_in(settings: Settings, host: Host) -> AsyncIterator["AgentHealth"]:
     from kame_agent.rooms.health import AgentHealth
-    from kame_agent.rooms.worker import run_agent
+    from kame_agent.rooms.stand_in import stand_in
 
-    health, registered = AgentHealth(host.metrics.of_calls, settings.max_rooms), asyncio.Event()
+    health = AgentHealth(host.metrics.of_calls, settings.max_rooms)
     host.checks.append(health.fault)
     host.metrics.registry.register(health.registry)
-    async with beside(run_agent(settings, host, health, drain, registered.set)):
-        await registered.wait()
+    async with beside(stand_in(settings, host.options, health)):
+        yield health
+
+
+@asynccontextmanager
+async def _agent(settings: Settings, host: Host, health: "AgentHealth", drain: Drain) -> AsyncIterator[None]:
+    from kame_agent.rooms.worker import run_agent
+
+    async with beside(run_agent(settings, host, health, drain)):
+        await health.registered.wait()
         yield

@@ -14,6 +14,7 @@ from kame_agent.host.engines import check_fleet, fleet_capabilities
 from kame_agent.rooms.access import LiveKitAccess
 from kame_agent.settings import Settings
 from kame_agent.system.process import Drain, on_hang_up
+from kame_agent.system.tasks import beside
 from kame_agent.web.access import Access
 from kame_agent.web.admin import AdminRoutes
 from kame_agent.web.guard import PROBES, guarded_app
@@ -37,6 +38,7 @@ async def serve_agent(settings: Settings, drain: Drain) -> None:
     await livekit.check()
     # The framework takes seconds to import, which a wrong address or key need not wait for.
     from kame_agent.rooms.health import AgentHealth
+    from kame_agent.rooms.stand_in import stand_in
     from kame_agent.rooms.worker import run_agent
 
     health = AgentHealth(host.metrics.of_calls, settings.max_rooms)
@@ -50,6 +52,7 @@ async def serve_agent(settings: Settings, drain: Drain) -> None:
         if settings.log_format != "json":  # A collector must get only JSON, and no key. `kame calls` still finds it.
             root = URL.build(scheme="http", host=host_names(settings.host)[0], port=port)
             print(calls_link(access, root), flush=True)
+        await stack.enter_async_context(beside(stand_in(settings, host.options, health)))
         await stack.enter_async_context(assistants.start(await fleet_capabilities(engines)))
         host.is_loaded = True
         await run_agent(settings, host, health, drain)
