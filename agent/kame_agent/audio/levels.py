@@ -23,4 +23,5 @@ def from_pcm16(pcm: NDArray[np.int16]) -> Samples:
 
 
 def to_pcm16(audio: Samples) -> NDArray[np.int16]:
-    return np.rint(audio * PCM16_SCALE).clip(-PCM16_SCALE, PCM16_SCALE - 1).astype(np.int16)
+    scaled = audio * PCM16_SCALE
+    return np.rint(scaled, out=scaled).clip(-PCM16_SCALE, PCM16_SCALE - 1, out=scaled).astype(np.int16)

@@ -23,6 +23,7 @@ class Outcome(StrEnum):
     """The caller's connection dropped, and they did not resume the call in time."""
 
 
+_NOBODYS_FAULT = frozenset(Outcome)
 SIP_OUTCOMES = {
     **dict.fromkeys((486, 600), Outcome.BUSY),
     **dict.fromkeys((408, 480, 487), Outcome.NO_ANSWER),
@@ -42,7 +43,7 @@ def outcome_of(error: BaseException) -> str:
 
 
 def is_fault(outcome: str) -> bool:
-    return outcome not in set(Outcome)
+    return outcome not in _NOBODYS_FAULT
 
 
 def who_ended(outcome: str, who_hung_up: EndedBy) -> EndedBy:
