@@ -142,6 +142,14 @@ def is_backchannel(text: str, language: str) -> bool:
     return bool(said and said[-1] in backchannels)
 
 
+def is_pleasantry(text: str, language: str) -> bool:
+    """Whether `text` only thanks, approves or says goodbye."""
+    known = phrases(language)
+    pleasantries = _listed(known.courtesy) | _listed(known.farewell)
+    said = _split(words_of(text), pleasantries | _listed(known.backchannel) | _listed(known.opener))
+    return bool(said and said[-1] in pleasantries)
+
+
 def is_noise(text: str, language: str = "en") -> bool:
     """Whether `text` is only a recogniser's spelling of a cough or a hum, or its note on a sound."""
     real = words_of(phrases(language).not_noise)

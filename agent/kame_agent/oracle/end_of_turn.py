@@ -8,13 +8,14 @@ from functools import lru_cache
 import numpy as np
 from livekit import local_inference
 
-from kame_agent.conversation.phrases import agrees, declines, is_backchannel, is_hello
+from kame_agent.conversation.phrases import agrees, declines, is_backchannel, is_hello, is_pleasantry
 from kame_agent.conversation.questions import Expected, expected_reply, is_spelling
 from kame_agent.conversation.words import sounds_unfinished, words_of
 from kame_agent.oracle.activity import WINDOW_SAMPLES, WINDOW_SECONDS, Pcm, Window, windows_in
 
 AFTER_QUESTION, USUAL, DOUBTFUL, LONGEST = 0.25, 0.5, 0.9, 1.5
-AFTER_YES_OR_NO = 0.35
+AFTER_ANSWER = 0.35
+BRIEF_WORDS = 6
 DICTATING = 2.3
 """Somebody who reads out a number or spells a word may pause for 2 s."""
 JUDGED_SILENCE = windows_in(0.1)
@@ -25,14 +26,19 @@ _QUESTION_MARKS = ("?", "\uff1f")
 _STOPS = (".", "!", "\u3002", "\uff01")
 
 
-def silence_needed(text: str, sound: float, spoken_seconds: float, longest_pause: float) -> float:
+def silence_needed(
+    text: str, sound: float, spoken_seconds: float, longest_pause: float, expected: Expected | None = None
+) -> float:
     """The seconds of silence after `text` that end the turn. `sound` is the chance of an end, by the sound alone."""
-    asks = text.endswith(_QUESTION_MARKS)
-    hesitant = longest_pause >= HESITATION_SECONDS or len(words_of(text)) + 1 < SLOW_WORDS_A_SECOND * spoken_seconds
+    asks, words = text.endswith(_QUESTION_MARKS), len(words_of(text))
+    # A word or two has too little melody to sound finished, but it may be all that was asked for.
+    answers = expected in ("yes_or_no", "detail") and words <= BRIEF_WORDS
+    hesitant = longest_pause >= HESITATION_SECONDS or words + 1 < SLOW_WORDS_A_SECOND * spoken_seconds
     # Recognisers put a stop after nearly anything, so only its absence says much.
-    certainty = sound + (0.25 if asks else 0 if text.endswith(_STOPS) else -0.15) - 0.2 * hesitant
+    certainty = sound + (0.25 if asks or answers else 0 if text.endswith(_STOPS) else -0.15) - 0.2 * hesitant
     needed = float(np.interp(certainty, [0.1, 0.45, 0.62], [LONGEST, DOUBTFUL, AFTER_QUESTION]))
-    return max(needed, AFTER_QUESTION if asks else USUAL, min(1.25 * longest_pause, LONGEST))
+    least = AFTER_QUESTION if asks else AFTER_ANSWER if answers else USUAL
+    return max(needed, least, min(1.25 * longest_pause, LONGEST))
 
 
 @lru_cache(64)
@@ -49,12 +55,9 @@ def silence_by_words(text: str, language: str, expected: Expected | None = None)
     if sounds_unfinished(text, language):
         return LONGEST
     if is_set_phrase and expected == "yes_or_no":
-        return AFTER_YES_OR_NO
-    return (
-        USUAL
-        if not text or agrees(text, language) or is_backchannel(text, language) or is_hello(text, language)
-        else None
-    )
+        return AFTER_ANSWER
+    is_formula = any(test(text, language) for test in (agrees, is_backchannel, is_hello, is_pleasantry))
+    return USUAL if not text or is_formula else None
 
 
 class EndOfTurn:
@@ -96,7 +99,8 @@ class EndOfTurn:
             self._sound.add_done_callback(lambda _: self._judged())
         if not (self._sound and self._sound.done()):
             return None
-        return silence_needed(text, self._sound.result(), spoken_seconds, self._longest_pause * WINDOW_SECONDS)
+        longest_pause = self._longest_pause * WINDOW_SECONDS
+        return silence_needed(text, self._sound.result(), spoken_seconds, longest_pause, self._expected)
 
 
 def _chance_of_end(ending: Pcm) -> float:

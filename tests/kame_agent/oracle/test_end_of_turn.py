@@ -29,9 +29,20 @@ def test_each_sign_of_hesitation_alone_outlasts_a_pause(text, sound, spoken_seco
     assert silence_needed(text, sound, spoken_seconds, longest_pause) > 0.8
 
 
+def test_a_brief_reply_to_a_narrow_question_is_not_waited_on_but_the_start_of_a_long_one_is():
+    assert silence_needed("Monday.", 0.45, 0.6, 0) > 0.8 and silence_needed("Monday.", 0.45, 0.6, 0, "detail") == 0.35
+    assert silence_needed("I was thinking that maybe next week.", 0.45, 2, 0, "detail") > 0.8
+    assert silence_needed("Yes, I also wanted.", 0.15, 1, 0, "yes_or_no") > 0.8
+
+
 def test_words_alone_decide_where_they_trail_off_or_are_a_set_phrase():
-    texts = ("A table for.", "Yes,", "Yes.", "Hello?", "Seven.")
-    assert [silence_by_words(text, "en") for text in texts] == [1.5, 1.5, 0.5, 0.5, None]
+    texts = ("A table for.", "Yes,", "Yes.", "Hello?", "Okay, thank you.", "Thanks, well.", "Seven.")
+    assert [silence_by_words(text, "en") for text in texts] == [1.5, 1.5, 0.5, 0.5, 0.5, None, None]
+
+
+def test_a_time_of_day_is_not_taken_for_spelling():
+    texts = ("11 a.m.", "At 3 p. m.", "B, A, M.", "4 1 1.")
+    assert [silence_by_words(text, "en") for text in texts] == [None, None, 2.3, 2.3]
 
 
 def test_a_yes_or_a_no_that_was_asked_for_is_answered_sooner_and_dictation_is_waited_for():
