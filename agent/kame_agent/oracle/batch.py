@@ -13,8 +13,6 @@ from kame_agent.oracle.activity import Pcm, Window, audio_frame, windows_in
 from kame_agent.oracle.faults import Faults
 from kame_agent.system.telemetry import timed_request
 
-PAUSE = windows_in(0.1)
-"""Recognition starts this early in a pause, on the chance that the turn is over, so that the wait for it is free."""
 BREAK = windows_in(0.2)
 TRAIL = windows_in(0.5)
 LONG_CLIP = windows_in(6)
@@ -43,7 +41,8 @@ class _Clip:
 
     @property
     def paused(self) -> bool:
-        return self.closed or len(self.audio) - self.spoken >= PAUSE
+        """Recognition starts as soon as this holds, in case the turn is over, so that the wait for it is free."""
+        return self.closed or len(self.audio) > self.spoken
 
 
 class BatchTranscriber:
