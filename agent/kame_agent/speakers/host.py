@@ -14,7 +14,6 @@ from kame_agent.local.cores import allowed_cores, engine_is_on_cpu, usable_cores
 from kame_agent.settings import Settings
 from kame_agent.speakers.choice import build_speaker
 from kame_agent.speakers.threads import ThreadSharing
-from kame_agent.speakers.voices import import_plugins
 from kame_agent.system.children import Announce, Child, run_as_child, start_child
 from kame_agent.system.process import Drain
 from kame_engine.client import EngineClient
@@ -36,6 +35,8 @@ async def serve_speaker(
             drain.include(server.drain)
         announce(url)
         if settings.model_name in (None, "cpu"):
+            from kame_agent.speakers.voices import import_plugins  # It takes a third of a second.
+
             import_plugins(settings)
         await server.run(partial(_build, settings, live, drain is None))
 
