@@ -25,7 +25,8 @@ TOKENS_PER_SECOND = 12
 MAX_TOKENS = 220
 MAX_KEYWORD_TOKENS = 200
 SHORT_SECONDS = 2
-"""A word or two suffers most from a short context, so one that is doubtful is heard again with the whole."""
+"""A word or two suffers most from a short context, which may write it twice. It is then heard again with the whole."""
+LONGEST_DIGIT = len("seven")
 REPLY_SECONDS = 3
 DOUBTFUL_SCORE = -1.0
 INVENTED_SCORE = -1.5
@@ -79,18 +80,16 @@ class Whisper:
         context = self._context_for(batch[0])
         listening = batch[0].variant or self._usual
         heard = self._decode(batch, context, give_way, listening)
-        texts = {clip: self._text(clip, tokens) for clip, (tokens, _) in heard.items()}
+        texts = {clip: self._text(clip, tokens) for clip, tokens in heard.items()}
         # A noise can come out as the prompt, and "Book it" would be a yes.
         unasked = listening._replace(asked="")
         echoes = [clip for clip in heard if _is_part_of(texts[clip], listening.asked)]
         for clip, again in self._decode(echoes, context, give_way, unasked).items():
-            heard[clip], texts[clip] = again, self._text(clip, again[0])
+            heard[clip], texts[clip] = again, self._text(clip, again)
         # The whole context costs three times as much, and a partial transcript is soon replaced anyway.
         if context < MAX_SECONDS and not batch[0].speculative:
-            doubtful = [clip for clip in heard if _is_doubtful(clip, *heard[clip], texts[clip])]
-            for clip, (tokens, _) in self._decode(
-                doubtful, MAX_SECONDS, give_way, unasked if echoes else listening
-            ).items():
+            doubtful = [clip for clip in heard if _is_doubtful(clip, heard[clip], texts[clip])]
+            for clip, tokens in self._decode(doubtful, MAX_SECONDS, give_way, unasked if echoes else listening).items():
                 texts[clip] = _second_hearing(texts[clip], self._text(clip, tokens))
         return [{"text": texts.get(clip, "")} for clip in batch]
 
@@ -107,15 +106,21 @@ class Whisper:
         return [*before, "<|startoftranscript|>", *task, "<|notimestamps|>"]
 
     def _text(self, clip: Clip, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens).strip() if len(tokens) < _token_limit(clip) else ""
+        """It is empty for a loop, unless that is of one word, and how often it was said can't matter."""
+        text = self._tokenizer.decode(tokens).strip()
+        if len(tokens) < _token_limit(clip):
+            return text
+        word = text.partition(" ")[0]
+        is_one_word = _is_short(clip) and _is_doubled(text.rpartition(" ")[0])
+        return word if is_one_word and sum(map(str.isalpha, word)) > LONGEST_DIGIT else ""
 
     def _context_for(self, clip: Clip) -> int:
         return min(max(self._context, math.ceil(len(clip.input) / RATE) + 2), MAX_SECONDS)
 
     def _decode(
         self, clips: Sequence[Clip], context: int, give_way: Callable[[], None], listening: Listening
-    ) -> dict[Clip, tuple[list[int], float]]:
-        """Each wanted clip's tokens, unless they seem invented, and their mean log probability."""
+    ) -> dict[Clip, list[int]]:
+        """Each wanted clip's tokens, unless they seem invented."""
         inputs = {}
         for clip in clips:
             if not clip.abandoned.is_set():
@@ -139,7 +144,7 @@ class Whisper:
             score = result.scores[0]
             least = INVENTED_WORD_SCORE if _is_short(clip) else INVENTED_SCORE
             invented = score < least or (score < DOUBTFUL_SCORE and result.no_speech_prob > 0.6)
-            heard[clip] = [] if invented else result.sequences_ids[0], score
+            heard[clip] = [] if invented else result.sequences_ids[0]
         return heard
 
 
@@ -167,9 +172,10 @@ def _is_part_of(text: str, asked: str) -> bool:
     return bool(words_of(text)) and set(words_of(text)) <= set(words_of(asked))
 
 
-def _is_doubtful(clip: Clip, tokens: list[int], score: float, text: str) -> bool:
-    loops = len(tokens) >= _token_limit(clip) or _repeats(tokens)
-    return loops or (_is_short(clip) and (score < DOUBTFUL_SCORE or _is_doubled(text)))
+def _is_doubtful(clip: Clip, tokens: list[int], text: str) -> bool:
+    if len(tokens) >= _token_limit(clip):
+        return not text
+    return _repeats(tokens) or (_is_short(clip) and _is_doubled(text))
 
 
 def _is_doubled(text: str) -> bool:

@@ -68,3 +68,14 @@ def test_a_list_ends_once_its_lines_begin_alike():
     first = "I can:\n\n- Translate text from French"
     assert not _has_said_enough(first, "\n") and not _has_said_enough(f"{first}\n- Tell you the time", "\n")
     assert _has_said_enough(f"{first}\n- Translate text from German", "\n")
+
+
+@pytest.mark.parametrize(("looped", "text", "decodings"), [("Monday.", "Monday.", [10]), ("nine", "", [10, 30])])
+def test_a_loop_is_heard_again_only_if_it_matters_how_often_its_word_was_said(looped, text, decodings, monkeypatch):
+    def looping(clips, context, *rest):
+        contexts.extend([context] * len(clips))
+        return dict.fromkeys(clips, whisper._tokenizer.encode(f" {looped}" * 30, add_special_tokens=False).ids)
+
+    whisper, contexts = Whisper(models.recogniser_folder(), "en", **PLACEMENT), []
+    monkeypatch.setattr(whisper, "_decode", looping)
+    assert whisper.run([Job(np.zeros(RATE, np.float32))], lambda: None) == [{"text": text}] and contexts == decodings
