@@ -32,7 +32,7 @@ from kame_agent.tools.loading import load_tools
 from kame_engine.frames import FRAME_SECONDS, Samples, silence
 
 DUPLEX_PARTIAL_SECONDS = 0.5
-CASCADE_PARTIAL_SECONDS = 1.0
+CASCADE_PARTIAL_SECONDS = 2.0
 """A cascade never speaks an answer to a partial, so it leaves more of the cores to the end of the turn."""
 CLOCK_SECONDS = 60
 UNPROMPTED = "…"
