@@ -22,9 +22,10 @@ EXACT_HERTZ = 1000
 def trained(voiced):
     from tests.support.engine import load
 
-    if voiced:
-        miniature.prepare()
-    return load(miniature.MODEL)
+    if not voiced:
+        return load(miniature.MODEL)
+    miniature.prepare()
+    return load(miniature.MODEL, quantize="int8")
 
 
 def codec(kind, voiced):

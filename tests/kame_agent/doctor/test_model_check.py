@@ -85,7 +85,7 @@ def test_one_late_frame_is_forgiven_unless_it_is_never_made_up(seconds, status):
 async def test_the_trained_miniature_speaks_and_follows_the_hint(tmp_path):
     models.prepare()
     miniature.prepare()
-    response = await response_of(load(miniature.MODEL), tmp_path)
+    response = await response_of(load(miniature.MODEL, quantize="int8"), tmp_path)
     heard = await providers.transcribe(Settings(), Provider("local"), response.audio)
     findings = model_check.judge_speech(response, heard), model_check.judge_hint(response)
     assert [each.status for each in findings] == ["ok", "ok"], findings

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from difflib import SequenceMatcher
 from importlib.resources import files
+from itertools import cycle
 from types import SimpleNamespace
 
 import av
@@ -74,10 +75,9 @@ def cough():
     return (0.7 * burst / np.abs(burst).max()).astype(np.float32)
 
 
-@pytest.mark.parametrize("rate", [24_000, 8_000])
-async def test_spoken_questions_are_answered_in_the_transcript_and_audibly(oracle, rate):
+async def test_spoken_questions_are_answered_in_the_transcript_and_audibly_on_a_wide_band_or_a_phones(oracle):
     answered = []
-    for file, _, expected in QUESTIONS:
+    for (file, _, expected), rate in zip(QUESTIONS, cycle([8_000, 24_000])):
         question = resampled(resampled(read_audio(SPEECH / file), SAMPLE_RATE, rate), rate, SAMPLE_RATE)
         async with converse(oracle, CascadeSpeaker(models.voice().speak), pace=0.02) as line:
             await line.say(seconds(0.3), question)

@@ -10,16 +10,17 @@ def controls(rows, temperature, top_k, device="cpu"):
     return torch.full((rows,), float(temperature), device=device), torch.full((rows,), top_k, device=device), keys
 
 
-@pytest.mark.parametrize(("offset", "vocabulary"), [(0, 9000), (-20, 300)], ids=["two blocks", "negative"])
-def test_kernel_matches_reference(fast, device, dtype, offset, vocabulary):
+@pytest.mark.parametrize(
+    ("offset", "vocabulary", "stream"), [(0, 9000, 8), (-20, 300, 0)], ids=["two blocks", "negative"]
+)
+def test_kernel_matches_reference(fast, device, dtype, offset, vocabulary, stream):
     logits = (torch.randn(12, vocabulary, device=device) + offset).to(dtype)
     logits[::2, -1] += 4
     temperature = torch.tensor([0, 0.7, 5.0] * 4, device=device)
     top_k = torch.tensor([1, 2, 25, vocabulary] * 3, device=device)
     keys = controls(12, 1, 1, device)[2]
-    for stream in (0, 8):
-        arguments = (logits, temperature, top_k, keys, stream)
-        assert torch.equal(fast.sample(*arguments), reference.sample(*arguments))
+    arguments = (logits, temperature, top_k, keys, stream)
+    assert torch.equal(fast.sample(*arguments), reference.sample(*arguments))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

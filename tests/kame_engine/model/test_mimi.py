@@ -39,24 +39,28 @@ def seed(model):
     return model.eval()
 
 
-def assert_agrees(weights, config, codes, audio, frames=AUDIO):
+def through_ours(weights, config, frames):
     weights.check(mimi_layout(config, 8).shapes, unused=lambda name: "._codebook." in name)
     mimi = Mimi(config, 8, Builder(weights, CPU, kernels=cpu_kernels()))
     encoder, decoder = mimi.new_encoder_state(2), mimi.new_decoder_state(2)
     steps = [Rows.of([(1, step)], CPU) for step in range(len(frames))]
-    our_codes = torch.cat(
-        [mimi.encode(encoder, rows, frame[None], 8) for rows, frame in zip(steps, frames, strict=True)]
-    )
-    our_audio = torch.cat([mimi.decode(decoder, rows, each[None]) for rows, each in zip(steps, codes, strict=True)])
+    codes = torch.cat([mimi.encode(encoder, rows, frame[None], 8) for rows, frame in zip(steps, frames, strict=True)])
+    return codes, torch.cat([mimi.decode(decoder, rows, each[None]) for rows, each in zip(steps, codes, strict=True)])
+
+
+def assert_agrees(ours, theirs):
+    (our_codes, our_audio), (codes, audio) = ours, theirs
     assert len(codes.unique()) > 24
     assert torch.equal(our_codes, codes)
     assert relative_error(our_audio, audio) < 1e-4
 
 
-def through_moshi(mimi, frames):
+def through_moshi(mimi, frames, at_once=1):
+    """Its first frames may go `at_once`, which is quicker, and the same while they fit in its attention window."""
+    pieces = [frames[:at_once], *frames[at_once:]]
     with mimi.streaming(1):
-        codes = [mimi.encode(frame[None, None]) for frame in frames]
-        return torch.cat(codes)[..., 0], torch.cat([mimi.decode(each)[0] for each in codes])
+        codes = [mimi.encode(piece.reshape(1, 1, -1)) for piece in pieces]
+        return torch.cat(codes, 2)[0].T, torch.cat([mimi.decode(each) for each in codes], 2).view_as(frames)
 
 
 def through_transformers(mimi, frames):
@@ -71,7 +75,7 @@ def test_against_the_moshi_package(tmp_path):
     theirs = seed(get_mimi(None))
     save_file(theirs.state_dict(), tmp_path / "mimi.safetensors")
     weights = kyutai_weights(TensorFile(tmp_path / "mimi.safetensors"))
-    assert_agrees(weights, MimiConfig(), *through_moshi(theirs, AUDIO))
+    assert_agrees(through_ours(weights, MimiConfig(), AUDIO), through_moshi(theirs, AUDIO))
 
 
 @pytest.mark.parametrize("names", ["as published", "as in memory"])
@@ -95,7 +99,8 @@ def test_against_transformers(tmp_path, names):
     file, config = TensorFile(tmp_path / "model.safetensors"), parse_mimi(Keys.read(tmp_path / "config.json"))
     assert is_transformers_mimi(file)
     assert config == MimiConfig()
-    assert_agrees(transformers_mimi_weights(file, config), config, *through_transformers(theirs, AUDIO))
+    ours = through_ours(transformers_mimi_weights(file, config), config, AUDIO)
+    assert_agrees(ours, through_transformers(theirs, AUDIO))
 
 
 def test_trained_weights_on_speech():
@@ -108,11 +113,11 @@ def test_trained_weights_on_speech():
     config = MimiConfig()
     questions = [torch.from_numpy(read_audio(path)) for path in sorted(SPEECH.glob("*.wav"))]
     speech = torch.cat(questions).view(-1, FRAME_SAMPLES)
-    weights = transformers_mimi_weights(TensorFile(trained_mimi()), config)
+    ours = through_ours(transformers_mimi_weights(TensorFile(trained_mimi()), config), config, speech)
     # Past its attention window, transformers' pass over a whole file differs from Kyutai's stream.
-    window = speech[: config.context // config.positions - 1]
+    window = config.context // config.positions - 1
     theirs = transformers.MimiModel.from_pretrained("kyutai/mimi")
-    assert_agrees(weights, config, *through_transformers(theirs, window), window)
+    assert_agrees([each[:window] for each in ours], through_transformers(theirs, speech[:window]))
 
-    assert len(speech) > len(window) + 50
-    assert_agrees(weights, config, *through_moshi(trained_moshi_mimi(), speech), speech)
+    assert len(speech) > window + 50
+    assert_agrees(ours, through_moshi(trained_moshi_mimi(), speech, window))
