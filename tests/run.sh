@@ -11,16 +11,24 @@ export OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 pytest=(nice -n 19 .venv/bin/pytest --quiet --dist loadfile --no-loadscope-reorder --timeout 600)
 
 if [[ ${1-} == --in-process ]]; then
-  KAME_TEST_IN_PROCESS=1 exec "${pytest[@]}" -n 2 -rfE --ignore tests/e2e --ignore tests/kame_engine/kernels/test_compile.py
+  KAME_TEST_IN_PROCESS=1 exec "${pytest[@]}" -n 3 -rfE --ignore tests/e2e --ignore tests/kame_engine/kernels/test_compile.py
 fi
 
-# These keep real time with the trained miniature, every local model or several calls at once, which fills two cores.
+# These compute, and keep no real time. One process runs them beside all the rest, in the time that live calls leave.
+patient=(tests/kame_engine tests/miniature tests/kame_agent/{doctor,evals,local,speakers,cli/test_run.py,call/test_unruly.py})
+# These keep real time with the trained miniature, every local model or several calls at once, so they take turns.
 crowded=(tests/e2e/test_duplex.py tests/e2e/test_live_clients.py tests/e2e/test_phone.py tests/e2e/test_room.py)
 
-# One stage at a time: live audio beside busy cores loses words, and a test behind live audio gets no time at all.
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+"${pytest[@]}" -n 0 "${patient[@]}" >"$log" 2>&1 &
+
+# One stage at a time, since a quick test behind live audio gets no time at all.
 # The end-to-end tests have processes of their own, since a thread stays in the network namespace where it began.
 status=0
-"${pytest[@]}" -n 3 --ignore tests/e2e || status=1
+"${pytest[@]}" -n 3 --ignore tests/e2e "${patient[@]/#/--ignore=}" || status=1
 "${pytest[@]}" -n 3 tests/e2e "${crowded[@]/#/--ignore=}" || status=1
 "${pytest[@]}" -n 0 "${crowded[@]}" || status=1
+wait $! || status=1
+cat "$log"
 exit "$status"
