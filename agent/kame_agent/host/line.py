@@ -1,7 +1,8 @@
 """What a way in must provide. `Host.serve(request, line)` does everything else."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, Protocol
 
 from kame_agent.call import Call, CallOptions, Transport
@@ -75,9 +76,24 @@ class Phone(Line, PhoneLine):
     False, the call goes on with a new `frames` if the phone `is_connected`, and otherwise ends as `transfer_failed`.
     """
 
+    _press: Callable[[str], None] | None = None
+
     @property
     def phones(self) -> Sequence[PhoneLine]:
         return (self,)
+
+    def key_arrived(self, key: str) -> None:
+        """A subclass calls this with each key that the phone sends."""
+        if self._press:
+            self._press(key)
+
+    @contextmanager
+    def reading_keys(self, press: Callable[[str], None]) -> Iterator[None]:
+        self._press = press
+        try:
+            yield
+        finally:
+            self._press = None
 
     @abstractmethod
     async def recite(self, audio: Samples) -> None: ...

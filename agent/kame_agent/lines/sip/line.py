@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 
 from aiosipua import stringify_uri
 
@@ -33,7 +32,6 @@ class SipLine(Phone):
         self._leg = call if isinstance(call, Leg) else None
         self._own_number: str | None = None
         self._intake = Intake()
-        self._press: Callable[[str], None] | None = None
 
     @property
     def is_connected(self) -> bool:
@@ -53,7 +51,7 @@ class SipLine(Phone):
         if self._order:
             self._leg = await self._ring(self._order)
         assert self._leg
-        self._leg.rtp.on_audio, self._leg.rtp.on_key = self._hear, lambda key: self._press(key) if self._press else None
+        self._leg.rtp.on_audio, self._leg.rtp.on_key = self._hear, self.key_arrived
         await self._leg.answer()
         if not self.is_connected:
             raise ConnectionError("The caller has hung up.")
@@ -72,14 +70,6 @@ class SipLine(Phone):
         if self._leg:
             await self._leg.recite(audio)
             await self.flush()
-
-    @contextmanager
-    def reading_keys(self, press: Callable[[str], None]) -> Iterator[None]:
-        self._press = press
-        try:
-            yield
-        finally:
-            self._press = None
 
     async def send_keys(self, keys: str) -> None:
         if self._leg:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from kame_agent.call.outcomes import Outcome, unanswered
 from kame_agent.conversation.phone_numbers import as_number, is_in_use
@@ -47,7 +47,6 @@ class TwilioLine(Phone):
         self._reopening: asyncio.Task[None] | None = None
         self._account = account
         self._stream: Stream | None = None
-        self._press: Callable[[str], None] | None = None
         self._news: asyncio.Queue[Stream | str] = asyncio.Queue(8)
 
     @property
@@ -62,7 +61,7 @@ class TwilioLine(Phone):
         """Take a stream that has shown the token, and return when it has ended."""
         self.token, self._stream = None, stream
         self.tell(stream)
-        await stream.listen(lambda key: self._press(key) if self._press else None)
+        await stream.listen(self.key_arrived)
 
     def tell(self, news: Stream | str) -> None:
         """Take a new stream, or a status of Twilio's that says that none will come."""
@@ -108,14 +107,6 @@ class TwilioLine(Phone):
     async def recite(self, audio: Samples) -> None:
         if self._stream and self.is_connected:
             await self._stream.recite(audio)
-
-    @contextmanager
-    def reading_keys(self, press: Callable[[str], None]) -> Iterator[None]:
-        self._press = press
-        try:
-            yield
-        finally:
-            self._press = None
 
     async def flush(self) -> None:
         if self._stream:
