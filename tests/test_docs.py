@@ -1,6 +1,7 @@
 import re
 import shlex
 import subprocess
+import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,13 +65,28 @@ def test_every_setting_is_in_the_manual():
     assert [name for name in Settings.model_fields if f"{name}`" not in manual] == []
 
 
-DOCUMENTED = sorted(
-    {
-        name
-        for page in (*PAGES, ROOT / ".env.example")
-        for name in re.findall(r"\b(?:KAME|LIVEKIT|TWILIO)_[A-Z_]*[A-Z]\b", read(page))
-    }
+NAMED = {
+    name for page in (*PAGES, ROOT / ".env.example") for name in re.findall(r"\b[A-Z]{2,}(?:_[A-Z]+)+\b", read(page))
+}
+DOCUMENTED = sorted(name for name in NAMED if name.startswith(("KAME_", "LIVEKIT_", "TWILIO_")))
+NOT_OURS = {"CRM_KEY", "DIARY_KEY", "PERSONAPLEX_URL", "PUBLIC_URL", "YOUR_SIP_HOST"}
+"""Placeholders in examples, and a variable of another program."""
+LIBRARIES = (
+    "livekit/agents/utils",
+    "livekit/plugins",
+    "huggingface_hub",
+    "openai/lib/azure.py",
+    "google/auth/environment_vars.py",
 )
+
+
+def test_every_other_documented_variable_is_named_by_our_source_or_by_the_library_that_it_is_for():
+    places = [ROOT / name for name in ("agent", "kame_engine", "deploy")]
+    places += [Path(sysconfig.get_path("purelib"), name) for name in LIBRARIES]
+    files = [file for place in places for file in (place, *place.rglob("*")) if file.suffix in (".py", ".yaml")]
+    source = "".join(map(read, files))
+    others = NAMED - {*DOCUMENTED, *NOT_OURS}
+    assert len(others) > 20 and [name for name in others if not re.search(rf"""["'{{]{name}\b""", source)] == []
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)
