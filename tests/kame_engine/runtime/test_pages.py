@@ -186,7 +186,7 @@ class Nowhere:
 
 def lines_in_use(pages, lines, seconds):
     """Half an hour of `lines` that dial again as each call ends. Gives the mean calls, and the share shortened."""
-    allocator, chance, stride = PageAllocator(Nowhere(), pages, 3000, 768), random.Random(0), 64
+    allocator, chance, stride = PageAllocator(Nowhere(), pages, 3000, 768), random.Random(0), 32
     starts, ends, counts, shortened = [chance.uniform(0, 1500) for _ in range(lines)], {}, [], []
     for frame in range(0, 22_500, stride):
         for slot in range(lines):
