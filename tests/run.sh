@@ -15,7 +15,9 @@ if [[ ${1-} == --in-process ]]; then
 fi
 
 # These compute, and keep no real time. One process runs them beside all the rest, in the time that live calls leave.
-patient=(tests/kame_engine tests/miniature tests/kame_agent/{doctor,evals,local,speakers,cli/test_run.py,call/test_unruly.py})
+patient=(tests/{kame_engine,miniature,test_imports.py,test_python_api.py}
+  tests/kame_agent/{audio,cli,conversation,dialogue,doctor,evals,local,rooms,speakers,tools}
+  tests/kame_agent/{call/test_{unruly,forced_words},oracle/test_{startup,plugins},phone/test_options}.py)
 # These keep real time with the trained miniature, every local model or several calls at once, so they take turns.
 crowded=(tests/e2e/test_duplex.py tests/e2e/test_live_clients.py tests/e2e/test_phone.py tests/e2e/test_room.py)
 
