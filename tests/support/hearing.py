@@ -32,6 +32,7 @@ def words_in(audio, rate=SAMPLE_RATE, vocabulary=None):
         ctranslate2.StorageView.from_array(features[None]),
         [PROMPT],
         max_length=160,
+        length_penalty=2,  # Or it may stop at a pause, if the next word is unclear, and miss all the rest.
         suppress_tokens=[-1, *_tokens_outside(vocabulary)],
     )
     return " ".join(re.findall(r"[\w']+", tokenizer.decode(result.sequences_ids[0]).lower()))
