@@ -31,7 +31,7 @@ else
 	tests/run.sh
 endif
 
-## Lint, and run the tests that start no server and load no downloaded model.
+## Lint, and run the quick tests that start no server and load no downloaded model.
 check: setup-dev
 	$(MAKE) --jobs 2 --keep-going --output-sync --assume-old setup-dev lint test-in-process test-frontend
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the whole suite in parallel, or with --in-process only the tests that start no program and load no download.
+# Runs the whole suite in parallel, or with --in-process only the quick tests that start no program and load no download.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,7 +11,13 @@ export OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 pytest=(nice -n 19 .venv/bin/pytest --quiet --dist loadfile --no-loadscope-reorder --timeout 600)
 
 if [[ ${1-} == --in-process ]]; then
-  KAME_TEST_IN_PROCESS=1 exec "${pytest[@]}" -n 3 -rfE --ignore tests/e2e --ignore tests/kame_engine/kernels/test_compile.py
+  # These interpret kernels, hold whole conversations with a miniature, import other people's packages, or take real time.
+  lengthy=(tests/{e2e,miniature,livekit_plugin/test_session.py}
+    tests/kame_engine/{kernels/test_{attention,check,compile,sampling},model/test_mimi}.py
+    tests/kame_engine/runtime/test_{export,miniature,pages,paging,quantized_cache}.py
+    tests/kame_agent/{audio/test_pacer,call/test_{opening,unruly},doctor/test_habits,phone/test_options,web/test_twilio}.py
+    tests/kame_agent/oracle/test_{consent,plugins,services,startup,turns}.py)
+  KAME_TEST_IN_PROCESS=1 exec "${pytest[@]}" -n 3 -rfE "${lengthy[@]/#/--ignore=}"
 fi
 
 # These compute, and keep no real time. One process runs them beside all the rest, in the time that live calls leave.
