@@ -125,7 +125,7 @@ class Archive:
                 await self.database.write(self._release, list(self._host.unreported))
         if self.unsaved:
             log.error("%d calls never reached the database.", len(self.unsaved))
-        self.database.close()
+        await self.database.aclose()
 
     def _queue(self, waiting: dict[str, Any], key: str, value: object) -> None:
         waiting[key] = value

@@ -16,13 +16,13 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from kame_agent.store.health import NeedsAPerson
 from kame_agent.store.sqlite_file import SqliteFile, is_full
 from kame_agent.system.extras import install_line
-from kame_agent.system.tasks import on_thread
 from kame_agent.system.telemetry import observe
 from kame_engine.errors import CallError, ErrorCode, KameError
 from kame_engine.threads import on_own_thread
 
 FILE_NAME = "calls.db"
 ANSWER_SECONDS = 10
+CLOSE_SECONDS = 2
 MAX_THREADS = 8
 _MIGRATION_LOCK = 0x6B616D65
 _EXAMPLE = "Give one like postgresql://user:password@host/kame or sqlite:///calls.db."
@@ -47,6 +47,7 @@ class Database:
         )
         self._is_current = False
         self._threads = asyncio.Semaphore(MAX_THREADS)
+        self._running: set[asyncio.Future[Any]] = set()
 
     async def read(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """Return `work(connection, *arguments)`, or raise `CallError` if the database fails or is slow."""
@@ -59,19 +60,22 @@ class Database:
     async def on_file(self, work: Callable[[], _Result]) -> _Result:
         """Run one of the methods of `file`."""
         try:
-            return await on_thread(work)
+            return await asyncio.shield(self._start(work))
         except (sqlite3.Error, OSError) as error:
             raise self._explained(error) from error
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        """Let work that was given up on finish first. SQLite folds its log into the file only at the last close."""
+        if self._running:
+            await asyncio.wait(self._running, timeout=CLOSE_SECONDS)
         self._engine.dispose()
 
     async def _ask(self, work: Callable[..., _Result], arguments: Any, writes: bool, seconds: float | None) -> _Result:
         try:
             async with asyncio.timeout(seconds):
                 await self._threads.acquire()
-                running = asyncio.wrap_future(on_own_thread(lambda: self._run(work, arguments, writes)))
-                running.add_done_callback(self._release)
+                running = self._start(lambda: self._run(work, arguments, writes))
+                running.add_done_callback(lambda _: self._threads.release())
                 return await asyncio.shield(running)
         except (SQLAlchemyError, sqlite3.Error, OSError) as error:
             raise self._explained(getattr(error, "orig", None) or error) from error
@@ -94,8 +98,13 @@ class Database:
             return DiskFull(path.parent)
         return CallError(ErrorCode.UNREACHABLE, f"The database can't be used ({reason}). Check it and its address.")
 
-    def _release(self, running: asyncio.Future[Any]) -> None:
-        self._threads.release()
+    def _start(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+        self._running.add(running := asyncio.wrap_future(on_own_thread(work)))
+        running.add_done_callback(self._forget)
+        return running
+
+    def _forget(self, running: asyncio.Future[Any]) -> None:
+        self._running.discard(running)
         running.exception()  # Nobody may be waiting for it any more.
 
     def _run(self, work: Callable[..., _Result], arguments: Any, writes: bool) -> _Result:

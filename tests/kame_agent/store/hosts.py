@@ -1,6 +1,6 @@
 """Hosts and calls for the store's tests: whole servers, or a bare `CallLog` that is fed reports."""
 
-from contextlib import asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -71,17 +71,17 @@ def ended(id, *segments, **fields):
 
 
 async def put(database, *records):
-    with closing(Database(database, None)) as own:
+    async with aclosing(Database(database, None)) as own:
         await own.write(calls.add, records)
 
 
 async def execute(database, statement):
-    with closing(Database(database, None)) as own:
+    async with aclosing(Database(database, None)) as own:
         await own.write(lambda connection: connection.exec_driver_sql(statement).close())
 
 
 async def count(database, table):
-    with closing(Database(database, None)) as own:
+    async with aclosing(Database(database, None)) as own:
         return await own.read(lambda connection: connection.scalar(select(func.count()).select_from(table)))
 
 

@@ -1,10 +1,13 @@
 """Erasing, and stores that are full, busy or damaged."""
 
+import asyncio
 import os
 import random
 import shutil
 import sqlite3
 import subprocess
+import threading
+import time
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
@@ -12,6 +15,7 @@ import pytest
 
 from kame_agent.call import CallOptions, Origin
 from kame_agent.store import archive, calls, sqlite_file, tables
+from kame_agent.store.database import Database
 from kame_agent.store.record import CallQuery
 from kame_engine.errors import CallError
 from tests.kame_agent.store.hosts import call_log, count, ended, execute, found, host, live, old_call, put, said
@@ -184,3 +188,12 @@ async def test_a_damaged_row_hurts_only_itself(database, garbage, caplog, monkey
         await log.archive._expire(30)
         assert await found(log) == ["kept"] and await log.archive.database.read(calls.get, "kept") == kept
     assert await count(database, tables.terms) == 1
+
+
+async def test_no_log_is_left_by_work_that_was_under_way_at_the_close(tmp_path):
+    database, began = Database(None, tmp_path), threading.Event()
+    chore = asyncio.create_task(database.write(lambda connection: began.set() or time.sleep(0.2)))
+    await until(began.is_set)
+    chore.cancel()
+    await database.aclose()
+    assert os.listdir(tmp_path) == ["calls.db"]

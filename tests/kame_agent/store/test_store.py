@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import aclosing, closing
 from datetime import UTC, datetime
 from unittest.mock import ANY
 
@@ -61,7 +61,7 @@ async def test_the_migrations_make_the_tables_that_the_code_uses(database):
             MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE}), tables.metadata
         )
 
-    with closing(Database(database, None)) as own:
+    async with aclosing(Database(database, None)) as own:
         assert await own.read(differences) == []
         await own.write(lambda connection: connection.exec_driver_sql("update kame_version set version_num = '99'"))
     with pytest.raises(KameError, match="later release"):
