@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import math
-import sys
 from dataclasses import replace
 from functools import partial
 
-from livekit.agents import AgentServer, JobContext, JobExecutorType
+from livekit.agents import JobContext, JobExecutorType
 
 from kame_agent.call import CallOptions
 from kame_agent.rooms.access import LiveKitAccess
@@ -15,6 +13,7 @@ from kame_agent.rooms.admission import Admission, admit, leave_if_replaced
 from kame_agent.rooms.health import FULL_LOAD, AgentHealth
 from kame_agent.rooms.job import end_job, start_job
 from kame_agent.rooms.reports import JobReporter
+from kame_agent.rooms.worker import agent_server
 from kame_agent.settings import Settings
 from kame_agent.system.tasks import first_of
 
@@ -33,19 +32,7 @@ async def stand_in(settings: Settings, options: CallOptions, health: AgentHealth
         await start_job(partial(admit, job, None), replace(options, observers=(reporter,)), access, False, job)
         await leave_if_replaced(access, job)
 
-    server = AgentServer(
-        ws_url=access.url,
-        api_key=access.key,
-        api_secret=access.secret,
-        http_proxy=access.proxy,
-        max_retry=sys.maxsize,
-        load_fnc=lambda: FULL_LOAD,
-        load_threshold=math.inf,
-        num_idle_processes=0,
-        job_executor_type=JobExecutorType.THREAD,
-        host="127.0.0.1",
-        port=0,
-    )
+    server = agent_server(access, lambda: FULL_LOAD, num_idle_processes=0, job_executor_type=JobExecutorType.THREAD)
     admission = Admission(access, health, is_loading=True)
     server.rtc_session(
         turn_away, agent_name=settings.agent_name or "", on_request=admission.consider, on_session_end=end_job

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from livekit.agents import AgentServer, JobContext, JobProcess
 from livekit.agents.utils.aio import cancel_and_wait
@@ -102,14 +103,9 @@ def _build_server(access: LiveKitAccess, latest: LatestOptions, load: Callable[[
     listens = any(oracle.stt for oracle in options.oracles)
     os.environ.setdefault("LIVEKIT_AGENTS_PRELOAD_LOCAL_INFERENCE", str(int(listens)))
     keep_hearing_ctrl_c()
-    return AgentServer(
-        ws_url=access.url,
-        api_key=access.key,
-        api_secret=access.secret,
-        http_proxy=access.proxy,
-        max_retry=sys.maxsize,
-        load_fnc=load,
-        load_threshold=math.inf,  # Any other makes an idle worker refuse a burst of calls.
+    return agent_server(
+        access,
+        load,
         num_idle_processes=min(os.cpu_count() or 1, MAX_IDLE_PROCESSES),
         initialize_process_timeout=PROCESS_START_SECONDS,
         preload_modules=[
@@ -118,8 +114,22 @@ def _build_server(access: LiveKitAccess, latest: LatestOptions, load: Callable[[
             *(["kame_agent.oracle.oracle"] if options.oracles else []),
         ],
         setup_fnc=partial(_prepare, latest),
+    )
+
+
+def agent_server(access: LiveKitAccess, load: Callable[[], float], **how_jobs_run: Any) -> AgentServer:
+    """A worker that never gives up on LiveKit, and leaves every offer to its `Admission`."""
+    return AgentServer(
+        ws_url=access.url,
+        api_key=access.key,
+        api_secret=access.secret,
+        http_proxy=access.proxy,
+        max_retry=sys.maxsize,
+        load_fnc=load,
+        load_threshold=math.inf,  # Any other makes an idle worker refuse a burst of calls.
         host="127.0.0.1",
         port=0,
+        **how_jobs_run,
     )
 
 
